@@ -1,0 +1,178 @@
+"""Stage 04: soft replay with Mixup trains the model, task after task (paper 3.2.3).
+
+Reads   a task's images.npy, labels.npy and clean.npy; the previous task's memory.pt and model.pt;
+        for plus, also the task's beliefs.npy
+Writes  model.pt  one network, with one head over all the classes seen so far
+
+The functions take the task's images followed by the memory's, and number the classes as the head
+does, in the order in which they came.
+"""
+
+import copy
+import time
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import common
+import workdir
+from common import Recipe, ResNet18, Trainer
+
+ALPHA = 1.0  # of Mixup's Beta(alpha, alpha)
+
+MEMORY_SHARE = 0.25  # plus: of each batch
+UNSEEN_WEIGHT = 0.3  # plus: "a class still to come" is the least reliable of its labels
+DISTILLATION = 0.1  # plus: the weight of the previous model's opinion
+TEMPERATURE = 2.0  # plus: of that opinion
+
+
+def grow(previous: ResNet18, old: int, outputs: int) -> ResNet18:
+    """A copy of the model with a wider head, whose first rows are the old classes'."""
+    model = copy.deepcopy(previous)
+    model.head = nn.Linear(previous.head.in_features, outputs).to(previous.head.weight.device)
+    with torch.no_grad():
+        model.head.weight[:old] = previous.head.weight[:old]
+        model.head.bias[:old] = previous.head.bias[:old]
+    return model
+
+
+# ---- The paper's soft replay ----
+
+
+def draw_lambda(count: int, alpha: float, device: torch.device) -> Tensor:
+    """lambda' = max(lambda, 1 - lambda), with lambda ~ Beta(alpha, alpha)."""
+    concentration = torch.full((count,), alpha, device=device)
+    # Validating the arguments would wait for the GPU.
+    lam = torch.distributions.Beta(concentration, concentration, validate_args=False).sample()
+    return torch.maximum(lam, 1 - lam)
+
+
+def mixup(x: Tensor, y: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 11. The batch is shuffled, so each sample's neighbour is a random partner."""
+    return x.roll(1, 0).lerp(x, lam[:, None, None, None]), y.roll(1, 0).lerp(y, lam[:, None])
+
+
+def soft_replay_loss(model: nn.Module, x: Tensor, y: Tensor, lam: Tensor, beta: float) -> Tensor:
+    """Eq. 14, for one-hot y."""
+    if beta == 0:
+        return F.cross_entropy(model(x), y)
+    x_mix, y_mix = mixup(x, y, lam)
+    logits, logits_mix = model(torch.cat([x, x_mix])).chunk(2)
+    return F.cross_entropy(logits, y) + beta * F.cross_entropy(logits_mix, y_mix)  # Eq. 12
+
+
+def soft_replay(
+    model: ResNet18, images: Tensor, labels: Tensor, pool: Tensor, recipe: Recipe, beta: float = 1.0
+) -> int:
+    """Eq. 13: train on pool, the clean subset and the memory alike. Returns the steps taken."""
+    steps = recipe.epochs * recipe.epoch_steps(len(pool))
+    trainer = Trainer(model, recipe.lr, steps, "model")
+    targets = F.one_hot(labels, model.head.out_features).float()
+    for batch in common.batches(pool, recipe.batch_size, steps):
+        x = common.augment(images[batch], recipe.any_orientation)
+        lam = draw_lambda(len(batch), ALPHA, x.device)
+        trainer.step(soft_replay_loss(model, x, targets[batch], lam, beta))
+    return steps
+
+
+# ---- plus: learn from every image. The head's last output means "a class still to come" ----
+
+
+def obey(beliefs: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+    """Let clean overrule the expert's beliefs where they differ, as after an edit by hand."""
+    given = F.one_hot(labels, beliefs.shape[1]).float()
+    rejected = F.normalize((beliefs + 1e-9) * (1 - given), p=1, dim=1)
+    overruled = clean != (beliefs.argmax(1) == labels)
+    return torch.where(overruled[:, None], torch.where(clean[:, None], given, rejected), beliefs)
+
+
+def relabel(beliefs: Tensor, opinion: Tensor) -> Tensor:
+    """Soft labels over the old classes, the task's classes, and those still to come.
+
+    The expert says how likely each image is an outsider. The previous model's opinion shares that
+    out between its own classes and its last output, which keeps strangers from passing as old.
+    """
+    outsider = beliefs[:, -1:] * opinion
+    return torch.cat([outsider[:, :-1], beliefs[:, :-1], outsider[:, -1:]], dim=1)
+
+
+def distillation_loss(logits: Tensor, previous_logits: Tensor) -> Tensor:
+    """To the previous model, the new classes and those still to come were all one output."""
+    old = previous_logits.shape[1] - 1
+    merged = torch.cat([logits[:, :old], logits[:, old:].logsumexp(1, keepdim=True)], dim=1)
+    opinion = (previous_logits / TEMPERATURE).softmax(1)
+    return TEMPERATURE**2 * F.cross_entropy(merged / TEMPERATURE, opinion)
+
+
+def balanced_replay(
+    model: ResNet18,
+    previous: ResNet18 | None,
+    images: Tensor,
+    targets: Tensor,
+    stored: int,
+    recipe: Recipe,
+) -> int:
+    """Train on soft targets. The last `stored` images are the memory. Returns the steps taken."""
+    new, memory = torch.arange(len(images), device=images.device).split(
+        [len(images) - stored, stored]
+    )
+    steps = recipe.epochs * recipe.epoch_steps(len(new))
+    replayed = round(MEMORY_SHARE * recipe.batch_size) if stored else 0
+    parts = [(new, recipe.batch_size - replayed), (memory, replayed)][: 1 + bool(stored)]
+    # With the log of each class's share added in training, the bare head favours none of them.
+    log_prior = (sum(size * targets[pool].mean(0) for pool, size in parts) + 1e-3).log()
+    weight = torch.ones_like(log_prior)
+    weight[-1] = UNSEEN_WEIGHT
+
+    trainer = Trainer(model, recipe.lr, steps, "model")
+    for rows in zip(*(common.batches(pool, size, steps) for pool, size in parts), strict=True):
+        batch = torch.cat(rows)
+        x = common.augment(images[batch], recipe.any_orientation)
+        logits = model(x)
+        loss = F.cross_entropy(logits + log_prior, targets[batch], weight)
+        if previous is not None:
+            with torch.no_grad():
+                previous_logits = previous(x)
+            loss = loss + DISTILLATION * distillation_loss(logits, previous_logits)
+        trainer.step(loss)
+    return steps
+
+
+def train_task(run: workdir.Run, task: int) -> None:
+    seen, own, recipe = run.seen(task), run.classes(task), run.recipe()
+    plus, old = run.settings["method"] == "plus", len(seen) - len(own)
+    given, clean = run.load(task, "labels.npy"), run.clean(task)
+    if task == 1:
+        images, labels, previous = run.images(task), given, None
+        model = ResNet18(len(seen) + plus, images.shape[3], run.settings["slim"]).to(run.device)
+    else:
+        memory = run.load(task - 1, "memory.pt")
+        images = run.images(task, extra=memory["images"])
+        labels = torch.cat([given, memory["labels"]])
+        previous = ResNet18.restore(run.load(task - 1, "model.pt")).to(run.device).eval()
+        model = grow(previous, old, len(seen) + plus)
+    labels, stored = common.positions(labels, seen).to(run.device), len(labels) - len(given)
+
+    start = time.perf_counter()
+    if plus:
+        targets = F.one_hot(labels, len(seen) + 1).float()
+        if not run.settings["no_filter"]:
+            beliefs = obey(run.load(task, "beliefs.npy"), common.positions(given, own), clean)
+            beliefs = beliefs.to(run.device)
+            if previous is not None:
+                opinion = common.probabilities(previous, images[: len(given)], recipe.turns)
+                beliefs = relabel(beliefs, opinion)
+            targets[: len(given)] = beliefs
+        steps = balanced_replay(model, previous, images, targets, stored, recipe)
+    else:
+        pool = F.pad(clean, (0, stored), value=True).nonzero()[:, 0].to(run.device)
+        steps = soft_replay(model, images, labels, pool, recipe, run.settings["beta"])
+    seconds = time.perf_counter() - start
+
+    run.save(task, "model.pt", model.checkpoint(seen, turns=recipe.turns if plus else 1))
+    print(f"task {task}: {len(seen)} classes, {steps} steps in {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    workdir.launch(4, __doc__, train_task)

@@ -1,0 +1,257 @@
+"""What the stages share on tensors: the ResNet18, augmentation, a training step, prediction.
+
+Images travel as uint8 (N, H, W, C) on the training device. Only a batch at a time becomes
+float (B, C, H, W) in [0, 1]. Nothing here knows about files or options, so this file can be
+copied into another project as it is.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import tqdm
+
+WEIGHT_DECAY = 0.05
+MIN_EPOCH_STEPS = 12  # a task of 250 images needs steps, so its "epoch" is several passes
+CHECK_EVERY = 100  # steps between looks at the loss: each look waits for the GPU
+
+Transform = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train one network."""
+
+    epochs: int
+    lr: float = 5e-3
+    batch_size: int = 64
+    any_orientation: bool = False  # the images have no "up", like cells and unlike digits
+
+    @property
+    def turns(self) -> int:
+        """How many quarter turns of an image are still a fair view of it."""
+        return 4 if self.any_orientation else 1
+
+    def epoch_steps(self, samples: int) -> int:
+        return max(MIN_EPOCH_STEPS, math.ceil(samples / self.batch_size))
+
+
+# ---- The network ----
+
+
+def conv_bn(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+
+class Block(nn.Module):
+    """ResNet's basic block: two 3x3 convolutions beside a shortcut."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = conv_bn(inputs, outputs, 3, stride)
+        self.second = conv_bn(outputs, outputs, 3, 1)
+        nn.init.zeros_(self.second[1].weight)  # starting as its shortcut, it learns sooner
+        self.shortcut = nn.Identity() if stride == 1 else conv_bn(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual: Tensor = self.second(self.first(x).relu_())
+        return residual.add_(self.shortcut(x)).relu_()
+
+
+class ResNet18(nn.Module):
+    """The standard ResNet18, or a slim one for small images: width 16, 3x3 stem, no pooling."""
+
+    def __init__(self, outputs: int, channels: int = 3, slim: bool = True) -> None:
+        super().__init__()
+        self.channels, self.slim = channels, slim
+        width = 16 if slim else 64
+        layers = [conv_bn(channels, width, 3 if slim else 7, 2), nn.ReLU(inplace=True)]
+        if not slim:
+            layers.append(nn.MaxPool2d(3, 2, padding=1))
+        layers += [Block(width, width, 1), Block(width, width, 1)]
+        for _ in range(3):
+            layers += [Block(width, 2 * width, 2), Block(2 * width, 2 * width, 1)]
+            width *= 2
+        self.body = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.head = nn.Linear(width, outputs)
+
+    def checkpoint(self, classes: list[int], **more: Any) -> dict[str, Any]:
+        """Tensors and plain values for torch.save. Output i stands for classes[i]."""
+        state = {name: value.cpu() for name, value in self.state_dict().items()}
+        shape = {"outputs": self.head.out_features, "channels": self.channels, "slim": self.slim}
+        return {"state": state, "shape": shape, "classes": classes, **more}
+
+    @staticmethod
+    def restore(checkpoint: dict[str, Any]) -> "ResNet18":
+        model = ResNet18(**checkpoint["shape"])
+        model.load_state_dict(checkpoint["state"])
+        return model
+
+    def features(self, x: Tensor) -> Tensor:
+        # A fixed scaling: statistics of the dataset would be a look at later tasks.
+        x = (4 * x - 2).contiguous(memory_format=torch.channels_last)
+        mixed = x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed):
+            maps: Tensor = self.body(x)
+        return maps.float().mean((2, 3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.features(x))
+        return logits
+
+
+# ---- Augmentation: float (B, C, H, W) in and out, with its own random draw for each image ----
+
+
+def to_float(images: Tensor) -> Tensor:
+    return images.permute(0, 3, 1, 2) / 255
+
+
+def uniform(x: Tensor, reach: float, *shape: int) -> Tensor:
+    """Draws from [-reach, reach], of the given shape for each image of x."""
+    return x.new_empty(len(x), *shape).uniform_(-reach, reach)
+
+
+def spatial(x: Tensor, any_orientation: bool) -> Tensor:
+    """Rotate, zoom and shift in one resampling. Images with an "up" only tilt, and never flip."""
+    angle = uniform(x, math.pi if any_orientation else math.radians(12))
+    zoom = 1 + uniform(x, 0.08)
+    flip = uniform(x, 1).sign() if any_orientation else 1
+    cos, sin = zoom * angle.cos(), zoom * angle.sin()
+    shift = uniform(x, 0.12, 2)
+    theta = torch.stack([flip * cos, -sin, shift[:, 0], flip * sin, cos, shift[:, 1]], dim=1)
+    grid = F.affine_grid(theta.view(-1, 2, 3), list(x.shape), align_corners=False)
+    # Nearest, because interpolation would blur the training images and not the test images.
+    return F.grid_sample(x, grid, "nearest", padding_mode="reflection", align_corners=False)
+
+
+def colour(x: Tensor, strength: float) -> Tensor:
+    """Change the saturation, and the gain of each channel."""
+    grey = x.mean(1, keepdim=True)
+    x = torch.lerp(grey, x, 1 + uniform(x, strength, 1, 1, 1))
+    return x * (1 + uniform(x, strength / 4, x.shape[1], 1, 1))
+
+
+def intensity(x: Tensor, strength: float) -> Tensor:
+    """Change the contrast and the brightness."""
+    mean = x.mean((1, 2, 3), keepdim=True)
+    x = torch.lerp(mean, x, 1 + uniform(x, strength, 1, 1, 1))
+    return x + uniform(x, strength / 2, 1, 1, 1)
+
+
+def cut_out(x: Tensor) -> Tensor:
+    """Grey out a patch of a quarter of the image's height and width."""
+    rows, columns = (
+        (torch.linspace(-1, 1, side, device=x.device) - uniform(x, 1, 1)).abs() < 0.25
+        for side in x.shape[2:]
+    )
+    return x.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0.5)
+
+
+def augment(images: Tensor, any_orientation: bool) -> Tensor:
+    """A training view of a uint8 batch."""
+    return intensity(colour(spatial(to_float(images), any_orientation), 0.1), 0.1)
+
+
+# ---- Training and prediction ----
+
+
+def batches(pool: Tensor, batch_size: int, steps: int) -> Iterator[Tensor]:
+    """Full batches of the indices in pool, reshuffled at each pass.
+
+    Passes run into one another, so that every step has the same shape and no sample is dropped.
+    """
+    passes = math.ceil(steps * batch_size / len(pool))
+    order = torch.cat([torch.randperm(len(pool), device=pool.device) for _ in range(passes)])
+    return iter(pool[order[: steps * batch_size]].view(steps, batch_size))
+
+
+class Trainer:
+    """Fused AdamW for a known number of steps. The rate rises to lr, then falls to zero."""
+
+    def __init__(self, model: nn.Module, lr: float, steps: int, name: str) -> None:
+        self.optimiser = torch.optim.AdamW(
+            model.parameters(), lr, weight_decay=WEIGHT_DECAY, fused=True
+        )
+        self.lr, self.steps, self.name, self.done = lr, steps, name, 0
+        self.bar = tqdm(total=steps, desc=name, unit="step", leave=False, disable=None)
+        model.train()
+
+    def update(self, lr: float) -> None:
+        self.optimiser.param_groups[0]["lr"] = lr
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+
+    def step(self, loss: Tensor) -> None:
+        loss.backward()  # type: ignore[no-untyped-call]
+        progress = (self.done + 0.5) / self.steps
+        self.update(self.lr * min(progress / 0.1, (1 - progress) / 0.9))
+        self.done += 1
+        self.bar.update()
+        if self.done % CHECK_EVERY == 0 or self.done == self.steps:
+            if not loss.isfinite():
+                raise FloatingPointError(f"the {self.name}'s loss diverged by step {self.done}")
+            self.bar.set_postfix(loss=f"{loss.item():.3f}")
+        if self.done == self.steps:
+            self.bar.close()
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Push a matrix's singular values toward 1, by three of Muon's Newton-Schulz steps."""
+    x = matrix / (matrix.norm() + 1e-7)
+    for _ in range(3):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return x
+
+
+class MuonTrainer(Trainer):
+    """A Trainer whose convolutions follow their orthogonalised momentum (Muon, Jordan et al.).
+
+    Faint directions get as long a step as strong ones, which brings out a weak signal in fewer
+    epochs. torch.optim.Muon takes no convolutions, and needs bfloat16, which most CPUs lack.
+    """
+
+    def __init__(self, model: nn.Module, lr: float, steps: int, name: str) -> None:
+        super().__init__(model, lr, steps, name)
+        self.momenta = {p: torch.zeros_like(p) for p in model.parameters() if p.ndim == 4}
+
+    @torch.no_grad()
+    def update(self, lr: float) -> None:
+        for weight, momentum in self.momenta.items():
+            assert weight.grad is not None
+            ahead = weight.grad.add(momentum.mul_(0.85).add_(weight.grad), alpha=0.85)  # Nesterov
+            ahead = ahead.permute(0, 2, 3, 1)  # the order in memory, so that nothing is copied
+            direction = orthogonalise(ahead.flatten(1)).view(ahead.shape).permute(0, 3, 1, 2)
+            weight.sub_(direction, alpha=10 * lr)
+            weight.grad = None  # AdamW now passes it by
+        super().update(lr)
+
+
+@torch.no_grad()
+def predict(model: nn.Module, images: Tensor, view: Transform = lambda x: x) -> Tensor:
+    """The model's logits for one view of each uint8 image."""
+    was_training = model.training
+    model.eval()
+    logits = torch.cat([model(view(to_float(batch))) for batch in images.split(256)])
+    model.train(was_training)
+    return logits
+
+
+def probabilities(model: nn.Module, images: Tensor, turns: int = 1) -> Tensor:
+    """Class probabilities, averaged over the first few quarter turns of each image."""
+    views = [partial(torch.rot90, k=turn, dims=(2, 3)) for turn in range(turns)]
+    return torch.stack([predict(model, images, view).softmax(1) for view in views]).mean(0)
+
+
+def positions(labels: Tensor, classes: list[int]) -> Tensor:
+    """Turn the dataset's class ids into positions in classes, as a head numbers them."""
+    lookup = labels.new_full((max(classes) + 1,), -1)
+    lookup[classes] = torch.arange(len(classes), device=labels.device)
+    return lookup[labels]

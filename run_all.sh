@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# The whole pipeline: about two minutes on two CPU cores for blood, and one for digits.
+#
+#   bash run_all.sh blood 0.3 [options]    # --help lists the options
+#   bash run_all.sh digits 0.3             # needs no download
+#   bash run_all.sh test
+#
+# Repeat a command to go on from where it stopped. The first use makes .venv beside this file;
+# PYTHON=/path/to/python uses that interpreter as it is.
+set -euo pipefail
+here=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+
+if [[ -z ${PYTHON:-} ]]; then
+    PYTHON=$here/.venv/bin/python
+    # The copy is made last, so a set-up that broke off, or is out of date, starts again.
+    if [[ ! -x $PYTHON ]] || ! cmp -s "$here/requirements.txt" "$here/.venv/requirements.txt"; then
+        python3 -c 'import sys; sys.version_info < (3, 10) and sys.exit(
+            "error: python3 is older than 3.10: put a newer one first on the PATH")'
+        echo "Setting up $here/.venv: a few minutes, once"
+        python3 -m venv --clear "$here/.venv"
+        "$PYTHON" -m pip install --quiet --requirement "$here/requirements.txt" pytest
+        cp "$here/requirements.txt" "$here/.venv/requirements.txt"
+    fi
+fi
+
+if [[ ${1:-} == test ]]; then
+    exec "$PYTHON" -m pytest "$here/tests" "${@:2}"
+fi
+for word in "$@"; do
+    [[ $word == -h || $word == --help ]] && exec "$PYTHON" "$here/01_make_noisy.py" --run-all --help
+done
+
+# With --run-all, a stage takes this script's arguments and skips the tasks that it has finished.
+"$PYTHON" "$here/01_make_noisy.py" --run-all "$@"    # corrupt the labels, cut the tasks
+"$PYTHON" "$here/02_filter.py" --run-all "$@"        # pick each task's clean samples
+"$PYTHON" "$here/03_sample_memory.py" --run-all "$@" # fill the replay memory
+"$PYTHON" "$here/04_replay_train.py" --run-all "$@"  # train, task after task
+"$PYTHON" "$here/05_eval.py" --run-all "$@"          # tables, results.json and figures

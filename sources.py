@@ -1,0 +1,156 @@
+"""Where images come from: MedMNIST, .npz files and digits, all as uint8 (N, H, W, C)."""
+
+import hashlib
+import tempfile
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from workdir import Refusal, md5
+
+MEDMNIST_SIZES = [28, 64, 128, 224]
+NO_UP = {"bloodmnist", "pathmnist", "dermamnist", "tissuemnist"}  # cells, tissue and skin
+MAX_CLASSES = 10_000
+
+Split = tuple[np.ndarray, np.ndarray]  # images, and int64 labels (N,) from 0
+
+
+@dataclass
+class Dataset:
+    name: str
+    splits: dict[str, Split]  # train, test and perhaps val
+    class_names: list[str]
+    md5: str
+    official: bool | None = None  # for MedMNIST sets: is this the published file?
+    any_orientation: bool = False
+
+
+def resize(images: np.ndarray, size: int) -> np.ndarray:
+    if images.shape[1:3] == (size, size):
+        return images
+    grey = images.shape[3] == 1
+    resized = [
+        Image.fromarray(image).resize((size, size), Image.Resampling.BICUBIC)
+        for image in (images[..., 0] if grey else images)
+    ]
+    return np.stack([np.asarray(image) for image in resized]).reshape(len(images), size, size, -1)
+
+
+def read_split(path: Path, file: np.lib.npyio.NpzFile, split: str) -> Split:
+    keys = f"{split}_images", f"{split}_labels"
+    for key in keys:
+        if key not in file:
+            raise Refusal(f"{path} has no {key}: add it (the file has {', '.join(file)})")
+    labels = file[keys[1]]
+    if labels.shape[1:] not in [(), (1,)] or labels.ndim == 0:
+        raise Refusal(f"{path} is multi-label or one-hot: give {keys[1]} one class id an image")
+    if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels % 1 == 0)).all():
+        raise Refusal(f"{keys[1]} in {path} must be whole numbers")
+    images = file[keys[0]]
+    images = images[..., None] if images.ndim == 3 else images
+    if images.ndim != 4 or images.shape[3] not in (1, 3) or 0 in images.shape[1:]:
+        raise Refusal(
+            f"{keys[0]} in {path} has shape {images.shape}, as 3D, RGBA or channels-first images "
+            "do: save it as (N, H, W) or (N, H, W, 3)"
+        )
+    if images.dtype != np.uint8:
+        raise Refusal(f"{keys[0]} in {path} is {images.dtype}: save it as uint8, from 0 to 255")
+    if len(images) != len(labels):
+        raise Refusal(f"{path} has {len(images)} {keys[0]} and {len(labels)} labels: match them")
+    return images, labels.reshape(-1).astype(np.int64)
+
+
+def load_npz(path: Path) -> Dataset:
+    try:
+        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+            names = ["train", "test"] + ["val"] * ("val_images" in file or "val_labels" in file)
+            splits = {split: read_split(path, file, split) for split in names}
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise Refusal(
+            f"{path} is truncated, or is not an .npz of plain arrays ({error}): fetch or save it again"
+        ) from error
+    ids = np.unique(splits["train"][1])
+    if not 2 <= len(ids) <= MAX_CLASSES:
+        raise Refusal(f"{path} has {len(ids)} training classes: give it 2 to {MAX_CLASSES:,}")
+    for split, (images, labels) in splits.items():
+        for label in np.setdiff1d(labels, ids):
+            raise Refusal(f"class {label} of {split}_labels has no training image in {path}")
+        if images.shape[3] != splits["train"][0].shape[3]:
+            raise Refusal(f"{path} mixes grey and RGB splits: save them all alike")
+        splits[split] = images, np.searchsorted(ids, labels)
+    return Dataset(path.stem, splits, [str(label) for label in ids], md5(path))
+
+
+def load_digits() -> Dataset:
+    from sklearn import datasets  # slow to import, like medmnist below
+
+    digits = datasets.load_digits()
+    images = (digits.images[..., None] * 255 / 16).round().astype(np.uint8)
+    # One split for every seed, 7:1:2 as in MedMNIST.
+    order = np.random.default_rng(0).permutation(len(images))
+    parts = np.split(order, [int(0.7 * len(order)), int(0.8 * len(order))])
+    splits = {
+        split: (images[rows], digits.target[rows].astype(np.int64))
+        for split, rows in zip(["train", "val", "test"], parts, strict=True)
+    }
+    checksum = hashlib.md5(images.tobytes(), usedforsecurity=False).hexdigest()
+    return Dataset("digits", splits, [str(digit) for digit in range(10)], checksum)
+
+
+def download(url: str, checksum: str, path: Path) -> None:
+    from torchvision.datasets.utils import download_url  # the call that medmnist itself makes
+
+    print(f"downloading {url}", flush=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Apart from the real name, so that a broken download is never taken for the user's own file.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        try:
+            download_url(url, folder, path.name, checksum)
+        except Exception as error:
+            raise Refusal(
+                f"the download failed ({error}): fetch {url} (MD5 {checksum}) and save it as "
+                f"{path}, or try the dataset digits, which needs no download"
+            ) from error
+        Path(folder, path.name).replace(path)
+
+
+def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
+    from medmnist.info import DEFAULT_ROOT, INFO
+
+    usable = [flag for flag in INFO if "3d" not in flag and "multi-label" not in INFO[flag]["task"]]
+    short = name.lower().replace("mnist", "")
+    flag = next((flag for flag in INFO if flag.replace("mnist", "") == short), None)
+    if flag not in usable:
+        kind = "a 3D set" if "3d" in short else "a multi-label set"
+        choices = ", ".join(flag.removesuffix("mnist") for flag in usable)
+        raise Refusal(
+            f"{name!r} is {kind if flag else 'neither a known dataset nor a file'}: "
+            f"choose digits, {choices}, or the path of an .npz"
+        )
+    if size not in MEDMNIST_SIZES:
+        raise Refusal(f"MedMNIST has no {size} px images: choose a --size from {MEDMNIST_SIZES}")
+    if not (root := data_dir or DEFAULT_ROOT):
+        raise Refusal("~/.medmnist cannot be made: name another folder with --data-dir")
+
+    info, suffix = INFO[flag], "" if size == 28 else f"_{size}"
+    path = Path(root, f"{flag}{suffix}.npz").expanduser()
+    if not path.exists():
+        download(info[f"url{suffix}"], info[f"MD5{suffix}"], path)
+    data = load_npz(path)
+    if data.class_names != list(info["label"]):
+        raise Refusal(f"{path} lacks the classes of {flag}: give its path as the dataset instead")
+    official = data.md5 == info[f"MD5{suffix}"]
+    if not official:
+        print(f"note: {path} is not the official MedMNIST file (its MD5 is {data.md5})")
+    return Dataset(flag, data.splits, list(info["label"].values()), data.md5, official, flag in NO_UP)
+
+
+def load(name: str, data_dir: Path | None, size: int) -> Dataset:
+    if name.lower() == "digits":
+        return load_digits()
+    path = Path(name).expanduser()
+    return load_npz(path) if path.is_file() else load_medmnist(name, data_dir, size)

@@ -1,0 +1,377 @@
+"""The working directory: run.json, whole files, the lock, and which work is still current.
+
+Three rules keep a run out of a wrong state:
+
+- A file appears under its name only when it is whole. A task is finished with a stage when the
+  file that the stage writes last exists.
+- A stage first removes its own outputs and those that depend on them.
+- run.json holds checksums of what each stage read, so an edit by hand outdates what followed.
+"""
+
+import argparse
+import ctypes
+import fcntl
+import hashlib
+import io
+import json
+import os
+import platform
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import options
+from common import Recipe
+
+FORMAT = 1
+CHUNK = 512  # images read or written at a time
+
+# What each stage writes in a task's folder. The first name is the one written last.
+OUTPUTS = {
+    1: "labels.npy images.npy true_labels.npy val_images.npy val_labels.npy test_images.npy "
+    "test_labels.npy",
+    2: "clean.npy confidence.npy history.npy expert.pt filter.json beliefs.npy",
+    3: "memory.pt uncertainty.npy",
+    4: "model.pt",
+    5: "predictions.npy",
+}
+# The (stage, tasks back) whose outputs a stage builds on.
+NEEDS = {1: [], 2: [(1, 0)], 3: [(2, 0), (3, 1)], 4: [(2, 0), (3, 0), (3, 1), (4, 1)]}
+RESULTS = {"test": "results.json", "val": "results_val.json"}
+FIGURES = ["confidence.png", "memory.png", "accuracy.png", "confusion.png"]
+
+
+class Refusal(Exception):
+    """Bad input. The message names the cause and the way out."""
+
+
+def md5(path: Path) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes its name only when whole."""
+    partial = partial_name(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise Refusal(
+            f"cannot write {path} ({error.strerror or error}): free some disk space or choose "
+            "another --work, then repeat the command"
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save(path: Path, value: Any) -> None:
+    buffer = io.BytesIO()  # given a file, torch.save hides a full disk behind its own error
+    if path.suffix == ".npy":
+        np.save(buffer, torch.as_tensor(value).cpu().numpy(), allow_pickle=False)
+    elif path.suffix == ".pt":
+        torch.save(value, buffer)
+    else:
+        buffer.write(json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+    with atomic(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def load(path: Path) -> Any:
+    try:
+        if path.suffix == ".npy":
+            return torch.from_numpy(np.load(path, allow_pickle=False))
+        if path.suffix == ".pt":
+            return torch.load(path, map_location="cpu", weights_only=True)
+        return json.loads(path.read_bytes())
+    except Exception as error:  # each reader has its own ways to fail
+        state = "damaged" if path.exists() else "missing"
+        raise Refusal(f"{path} is {state}: restore it, or run the stage that writes it") from error
+
+
+def pick_device(name: str | None) -> torch.device:
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise Refusal(f"PyTorch finds no CUDA device {name!r} here: use --device cpu")
+    return device
+
+
+def lock(work: Path) -> BinaryIO:
+    """Hold the directory until the returned file closes, as it does when the process dies."""
+    file = (work / ".lock").open("wb")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise Refusal(f"another run is using {work}: wait, or choose another --work") from None
+    return file
+
+
+def read_run(work: Path) -> dict[str, Any]:
+    info = load(work / "run.json") if (work / "run.json").exists() else None
+    if not isinstance(info, dict) or info.get("program") != "dscnl":
+        raise Refusal(f"{work} is not a dscnl working directory: {options.STAGES[1]} makes one")
+    if info["format"] > FORMAT:
+        raise Refusal(f"{work} was written by a later release: upgrade dscnl")
+    return info
+
+
+@contextmanager
+def claim(work: Path) -> Iterator[dict[str, Any] | None]:
+    """Make and lock a directory for stage 01. Gives the run.json that it holds, if any."""
+    work.mkdir(parents=True, exist_ok=True)
+    if any(not path.name.startswith(".") for path in work.iterdir()):
+        try:
+            read_run(work)
+        except Refusal as error:
+            cause = str(error).rpartition(": ")[0]
+            raise Refusal(f"{cause}, and is not empty: choose another --work") from error
+    with lock(work):
+        yield read_run(work) if (work / "run.json").exists() else None
+
+
+class Run:
+    """An open, locked working directory. Tasks count from 1."""
+
+    def __init__(self, args: argparse.Namespace, info: dict[str, Any]) -> None:
+        self.args, self.info = args, info
+        self.work: Path = args.work
+        self.settings: dict[str, Any] = info["settings"]
+        self.tasks = range(1, len(info["tasks"]) + 1)
+        self.device = pick_device(args.device or info["device"])
+
+    # ---- Files ----
+
+    def path(self, task: int, name: str) -> Path:
+        return self.work / f"task{task}" / name
+
+    def has(self, task: int, name: str) -> bool:
+        return self.path(task, name).exists()
+
+    def load(self, task: int, name: str) -> Any:
+        return load(self.path(task, name))
+
+    def save(self, task: int, name: str, value: Any) -> None:
+        save(self.path(task, name), value)
+
+    def images(self, task: int, name: str = "images.npy", extra: Tensor | None = None) -> Tensor:
+        """A task's uint8 images on the device, followed by any extra ones, in a single copy."""
+        path = self.path(task, name)
+        try:
+            count, *shape = np.load(path, mmap_mode="r").shape
+        except (OSError, ValueError, EOFError) as error:
+            raise Refusal(f"{path} is missing or damaged: restore it, or run stage 01") from error
+        room = count + (0 if extra is None else len(extra))
+        images = torch.empty(room, *shape, dtype=torch.uint8, device=self.device)
+        for start in range(0, count, CHUNK):
+            # Mapped anew each time, so that the pages already copied are let go.
+            chunk = np.load(path, mmap_mode="c")[start : start + CHUNK]
+            images[start : start + len(chunk)] = torch.from_numpy(chunk)
+        if extra is not None:
+            images[count:] = extra
+        return images
+
+    def clean(self, task: int) -> Tensor:
+        """clean.npy, checked, because people edit it."""
+        clean: Tensor = self.load(task, "clean.npy")
+        labels = self.load(task, "labels.npy")
+        path = self.path(task, "clean.npy")
+        if clean.shape != labels.shape or not (clean == clean.bool()).all():
+            raise Refusal(f"{path} must hold {len(labels)} True or False values, one an image")
+        if len(labels[clean.bool()].unique()) < len(labels.unique()):
+            raise Refusal(f"{path} leaves a class empty: keep at least one image of each")
+        return clean.bool()
+
+    def classes(self, task: int) -> list[int]:
+        return list(self.info["tasks"][task - 1])
+
+    def seen(self, task: int) -> list[int]:
+        return [label for classes in self.info["tasks"][:task] for label in classes]
+
+    def recipe(self, prefix: str = "") -> Recipe:
+        """The main model's recipe or, with the prefix "expert_", the expert's."""
+        names = [f"{prefix}epochs", f"{prefix}lr", "batch_size", "any_orientation"]
+        return Recipe(*(self.settings[name] for name in names))
+
+    # ---- What is current ----
+
+    def sources(self, stage: int, task: int) -> list[tuple[int, int]]:
+        return [(source, task - back) for source, back in NEEDS[stage] if task > back]
+
+    def marker(self, stage: int, task: int) -> Path:
+        return self.path(task, OUTPUTS[stage].split()[0])
+
+    def checksums(self, stage: int, task: int) -> dict[str, str]:
+        paths = [self.marker(*source) for source in self.sources(stage, task)]
+        return {f"{path.parent.name}/{path.name}": md5(path) for path in paths if path.exists()}
+
+    def current(self, stage: int) -> list[int]:
+        """The tasks that are finished with a stage, and whose inputs have not changed since."""
+        stale: set[tuple[int, int]] = set()
+        for step in [(s, task) for s in range(1, stage + 1) for task in self.tasks]:
+            read = self.info["read"].get(f"stage{step[0]} task{step[1]}", {})
+            # An input that is gone has not changed: people delete a finished task's files.
+            changed = any(read.get(name, now) != now for name, now in self.checksums(*step).items())
+            if changed or stale.intersection(self.sources(*step)):
+                stale.add(step)
+        return [t for t in self.tasks if self.marker(stage, t).exists() and (stage, t) not in stale]
+
+    def remove(self, steps: set[tuple[int, int]]) -> None:
+        """Delete the reports, then the outputs of these (stage, task) pairs, dependants first."""
+        paths = [self.work / name for name in [*RESULTS.values(), *FIGURES]]
+        for stage, task in sorted(steps | {(5, task) for task in self.tasks}, reverse=True):
+            paths += [self.path(task, name) for name in OUTPUTS[stage].split()]
+            self.info["read"].pop(f"stage{stage} task{task}", None)
+        for path in paths:
+            path.unlink(missing_ok=True)
+            partial_name(path).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        """Delete every stage's outputs. Any file that the user put here stays."""
+        self.remove({(stage, task) for stage in NEEDS for task in self.tasks})
+        for task in self.tasks:
+            with suppress(OSError):
+                self.path(task, "").rmdir()
+
+    def dependants(self, stage: int, tasks: list[int]) -> set[tuple[int, int]]:
+        steps = {(stage, task) for task in tasks}
+        for step in [(s, task) for s in range(stage, 5) for task in self.tasks]:
+            if steps.intersection(self.sources(*step)):
+                steps.add(step)
+        return steps
+
+    def command(self, stage: int) -> str:
+        """What to type to run a stage on this directory, in the way that this one was run."""
+        script = Path(sys.argv[0]).with_name(options.STAGES[stage])
+        words = ["dscnl", f"{stage:02}"] if "DSCNL_INSTALLED" in os.environ else ["python", script]
+        return shlex.join(map(str, [*words, self.work]))
+
+    def change_settings(self, stage: int) -> bool:
+        """Take the settings typed after a stage's name. True if any is new."""
+        changes = {k: v for k, v in options.given(self.args).items() if v != self.settings[k]}
+        for name in changes:
+            owner, flag = options.SETTINGS[name]["stages"][0], options.flag(name)
+            if owner != stage:
+                raise Refusal(f"{flag} changes stage {owner:02}: give it to {self.command(owner)}")
+            if self.args.task:
+                raise Refusal(f"a new {flag} applies to every task: leave out --task")
+        self.info["chosen"] |= changes
+        method = changes.get("method", self.settings["method"])
+        self.settings |= options.defaults(self.settings["preset"], method) | self.info["chosen"]
+        check_memory(self.settings["memory"], len(self.info["class_names"]))
+        return bool(changes)
+
+    def todo(self, stage: int) -> Iterator[int]:
+        """The tasks that a stage must now compute, each seeded on its own."""
+        check_task(self.args.task, len(self.tasks))
+        changed = self.change_settings(stage)
+        tasks = [self.args.task] if self.args.task else list(self.tasks)
+        finished = self.current(stage)
+        for task in set(tasks) & set(finished):
+            gone = not (changed or self.args.task or self.has(task, "images.npy"))
+            if self.args.run_all or gone:
+                print(f"task {task}: {'its images are gone, so kept' if gone else 'already done'}")
+                tasks.remove(task)
+
+        outdated = self.dependants(stage, tasks)
+        for later, task in sorted(outdated):
+            needed = task in tasks or self.marker(later, task).exists()
+            if needed and not self.has(task, "images.npy") and self.has(task, "labels.npy"):
+                raise Refusal(
+                    f"task {task} cannot be recomputed without {self.path(task, 'images.npy')}: "
+                    "restore that file, or start a new run"
+                )
+        ready = {source: self.current(source) for source in range(1, stage + 1)}
+        for source, task in sorted({s for task in tasks for s in self.sources(stage, task)}):
+            if task not in ready[source] and (source, task) not in outdated:
+                state = "is out of date" if self.marker(source, task).exists() else "has not run"
+                first = options.STAGES[1] if source == 1 else self.command(source)
+                raise Refusal(f"stage {source:02} {state} for task {task}: first run {first}")
+
+        if tasks:
+            self.remove(outdated)
+        for task in tasks:
+            self.info["read"][f"stage{stage} task{task}"] = self.checksums(stage, task)
+            save(self.work / "run.json", self.info)
+            seed = np.random.SeedSequence([self.settings["seed"], stage, task])
+            torch.manual_seed(int(seed.generate_state(1)[0]))
+            yield task
+        self.print_next(stage)
+
+    def print_next(self, stage: int) -> None:
+        if not self.args.run_all:
+            task = getattr(self.args, "task", None)
+            print(f"Next: {self.command(stage + 1)}", *(["--task", task] * bool(task and stage < 4)))
+
+
+def check_memory(memory: int, classes: int) -> None:
+    if memory < classes:
+        raise Refusal(f"a memory of {memory} cannot hold {classes} classes: raise --memory")
+
+
+def check_task(task: int | None, tasks: int) -> None:
+    if task and task > tasks:
+        raise Refusal(f"there is no task {task}: give a --task from 1 to {tasks}")
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # so that a log file keeps up with the run
+    try:
+        yield
+    except (Refusal, OSError) as error:
+        sys.exit(f"error: {error}")
+    except FloatingPointError as error:
+        sys.exit(f"error: {error}: lower {'--expert-lr' if 'expert' in str(error) else '--lr'}")
+    except (torch.OutOfMemoryError, MemoryError):
+        sys.exit("error: out of memory: lower --batch-size, or --size if the images do not fit")
+    except KeyboardInterrupt:
+        print("\ninterrupted: run_all.sh goes on from the last finished task", file=sys.stderr)
+        sys.exit(130)
+
+
+@contextmanager
+def open_run(stage: int, description: str | None) -> Iterator[Run]:
+    """Parse the options of one of stages 02-05, and hold its working directory."""
+    args = options.parse(stage, description)
+    torch.backends.cudnn.benchmark = True  # every training step has the same shape
+    keep_freed_memory()
+    with one_line_errors():
+        read_run(args.work)  # before the lock, which would leave a file in a stranger's folder
+        with lock(args.work):
+            yield Run(args, read_run(args.work))
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each step's buffers back to the kernel, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+
+
+def launch(stage: int, description: str | None, compute: Callable[[Run, int], None]) -> None:
+    """The main of stages 02-04: call compute for each task that is due."""
+    with open_run(stage, description) as run:
+        print(f"\n{options.STAGES[stage]}")
+        for task in run.todo(stage):
+            compute(run, task)
