@@ -178,5 +178,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with workdir.one_line_errors():
+    with workdir.one_line_errors(1):
         main()

@@ -28,7 +28,11 @@ SURE_SHARE = 0.2  # this much of a class's predictions, the surest, is taken to 
 GROWTH = [0.7, 0.85]  # each round's selection, as a share of the expected clean count, at most
 ROUND_LR = 0.02  # of the warm-up's: at more, the expert grows sure of outsiders
 MIN_SHARE = 0.2  # of each class is kept, however noisy it looks
+
 FLIP = 0.1  # plus: the chance that its expert allows for a wrong label on one of its own classes
+DECOY_WEIGHT = 3.3  # plus: 2 would break even, had the expert not seen the labels
+LOPSIDED = 1.6  # plus: outsiders with one label outnumber those with another by less than this
+MEMORISED = 0.06  # plus: a late fall in the expert's miss rate that means learning by heart
 
 NewExpert = Callable[[int], ResNet18]  # a fresh network with this many outputs
 
@@ -78,7 +82,7 @@ def cross_validate(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe
     for k in range(FOLDS):
         expert = new_expert(classes)
         train_expert(expert, images, labels, (fold != k).nonzero()[:, 0], recipe)
-        held_out[fold == k] = common.probabilities(expert, images)[fold == k]
+        held_out[fold == k] = common.probabilities(expert, images[fold == k])
     return held_out
 
 
@@ -198,26 +202,49 @@ def beliefs_from(probabilities: Tensor, labels: Tensor) -> Tensor:
     """P(true class | image, given label), over the task's classes and then "outsider"."""
     classes = probabilities.shape[1] - 1
     scores = probabilities[:, :classes].logit(1e-7)
-    # Twice the decoys is break-even. Some are the class's own flipped images, so a little less.
-    weight = 2 / (1 + flip_odds(probabilities, labels, classes)) / (classes - 1)
-    cuts = torch.stack([decoy_cut(scores[:, k], labels == k, weight) for k in range(classes)])
     prior = torch.where(F.one_hot(labels, classes).bool(), 1.0, FLIP / (1 - FLIP))
+    # Some decoys are the class's own flipped images, and the more flips, the more of them.
+    strict = DECOY_WEIGHT / (1 + flip_odds(probabilities, labels, classes)) ** 2
+    for weight in strict / (classes - 1), 1 / (classes - 1):
+        cuts = torch.stack([decoy_cut(scores[:, k], labels == k, weight) for k in range(classes)])
+        # Outsiders carry every label alike. If these do not, the strict cut has taken a real
+        # class for them, as under pair noise: keep a label wherever it leads.
+        outsiders = labels[(scores < cuts).all(1)].bincount(minlength=classes)
+        if outsiders.max() <= LOPSIDED * outsiders.min():
+            break
     return F.pad(scores - cuts + prior.log(), (0, 1)).softmax(1)
 
 
 def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe) -> Selection:
-    expert = new_expert(int(labels.max()) + 2)
-    everything = torch.arange(len(labels), device=labels.device)
-    wide = replace(recipe, batch_size=2 * recipe.batch_size)  # Muon's work is per step
-    train_expert(
-        expert, images, labels, everything, wide, loss=outsider_loss, trainer_class=MuonTrainer
-    )
+    classes, misses = int(labels.max()) + 1, []
+
+    def miss_rate(scores: Tensor, given: Tensor) -> Tensor:
+        return (scores[:, :classes].argmax(1) != given).float().mean()
+
+    def loss(logits: Tensor, given: Tensor) -> Tensor:
+        misses.append(miss_rate(logits, given))
+        return outsider_loss(logits, given)
+
+    expert, everything = new_expert(classes + 1), torch.arange(len(labels), device=labels.device)
+    train_expert(expert, images, labels, everything, recipe, loss=loss, trainer_class=MuonTrainer)
     probabilities = common.probabilities(expert, images, recipe.turns)
+
+    # Misses level off once the classes are learnt. If they fall on, the expert is learning wrong
+    # labels by heart, which hides the decoys. Cross-validation is proof against that.
+    plateau = torch.stack(misses[len(misses) // 6 : len(misses) // 3 + 1]).mean()
+    if plateau - miss_rate(probabilities, labels) > MEMORISED:
+        brief = replace(recipe, epochs=recipe.epochs // 3 + 1, batch_size=recipe.batch_size // 2)
+        result = dscnl_filter(images, labels, new_expert, brief)
+        # An outsider's confidence is about 1 / classes. A rejected label stays under one half.
+        doubtful = ((result.confidence * classes - 1) / (classes - 1)).clamp(0, 0.49)
+        own = doubtful.masked_fill(result.clean, 1)[:, None]
+        result.beliefs = torch.cat([own * F.one_hot(labels, classes), 1 - own], dim=1)
+        return result
+
     beliefs = beliefs_from(probabilities, labels)
-    confidence = of_label(beliefs, labels)
+    confidence, history = of_label(beliefs, labels), of_label(probabilities, labels)[None]
     floor = (MIN_SHARE * labels.bincount()).ceil().long().tolist()
     clean = (beliefs.argmax(1) == labels) | most_confident(confidence, labels, floor)
-    history = of_label(probabilities, labels)[None]
     return Selection(expert, clean, confidence, history, beliefs=beliefs)
 
 

@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 import common
 import workdir
-from common import Recipe, ResNet18, Trainer
+from common import MuonTrainer, Recipe, ResNet18
 
 ALPHA = 1.0  # of Mixup's Beta(alpha, alpha)
 
-MEMORY_SHARE = 0.25  # plus: of each batch
+MEMORY_SHARE = 0.375  # plus: of each batch
 UNSEEN_WEIGHT = 0.3  # plus: "a class still to come" is the least reliable of its labels
-DISTILLATION = 0.1  # plus: the weight of the previous model's opinion
+DISTILLATION = 0.25  # plus: the weight of the previous model's opinion
 TEMPERATURE = 2.0  # plus: of that opinion
 
 
@@ -67,7 +67,7 @@ def soft_replay(
 ) -> int:
     """Eq. 13: train on pool, the clean subset and the memory alike. Returns the steps taken."""
     steps = recipe.epochs * recipe.epoch_steps(len(pool))
-    trainer = Trainer(model, recipe.lr, steps, "model")
+    trainer = MuonTrainer(model, recipe.lr, steps, "model")
     targets = F.one_hot(labels, model.head.out_features).float()
     for batch in common.batches(pool, recipe.batch_size, steps):
         x = common.augment(images[batch], recipe.any_orientation)
@@ -98,11 +98,10 @@ def relabel(beliefs: Tensor, opinion: Tensor) -> Tensor:
 
 
 def distillation_loss(logits: Tensor, previous_logits: Tensor) -> Tensor:
-    """To the previous model, the new classes and those still to come were all one output."""
+    """Keep the previous model's ranking of the old classes, whatever the image shows."""
     old = previous_logits.shape[1] - 1
-    merged = torch.cat([logits[:, :old], logits[:, old:].logsumexp(1, keepdim=True)], dim=1)
-    opinion = (previous_logits / TEMPERATURE).softmax(1)
-    return TEMPERATURE**2 * F.cross_entropy(merged / TEMPERATURE, opinion)
+    opinion = (previous_logits[:, :old] / TEMPERATURE).softmax(1)
+    return TEMPERATURE**2 * F.cross_entropy(logits[:, :old] / TEMPERATURE, opinion)
 
 
 def balanced_replay(
@@ -125,7 +124,7 @@ def balanced_replay(
     weight = torch.ones_like(log_prior)
     weight[-1] = UNSEEN_WEIGHT
 
-    trainer = Trainer(model, recipe.lr, steps, "model")
+    trainer = MuonTrainer(model, recipe.lr, steps, "model")
     for rows in zip(*(common.batches(pool, size, steps) for pool, size in parts), strict=True):
         batch = torch.cat(rows)
         x = common.augment(images[batch], recipe.any_orientation)

@@ -157,7 +157,9 @@ def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
     seen, averages = run.seen(tasks[-1]), [mean(row) for row in matrix]
     names = [run.info["class_names"][label] for label in seen]
     per_class = [percent(predicted[true == label] == label) for label in seen]
-    confusion = figures.confusion(*(common.positions(y, seen) for y in (true, predicted)), names, split)
+    confusion = figures.confusion(
+        *(common.positions(y, seen) for y in (true, predicted)), names, split
+    )
     figures.save(confusion, run.work / "confusion.png")
     figures.save(figures.accuracy(matrix, averages, split), run.work / "accuracy.png")
 
@@ -166,7 +168,10 @@ def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
     print_table(f"Table 3: {split} accuracy", header, table)
     table = [[label, per_class[k], names[k]] for k, label in enumerate(seen)]
     print_table(f"Each class after task {tasks[-1]}", ["class", "accuracy", ""], table)
-    results = {"accuracy_matrix": matrix, "per_class_accuracy": dict(zip(seen, per_class, strict=True))}
+    results = {
+        "accuracy_matrix": matrix,
+        "per_class_accuracy": dict(zip(seen, per_class, strict=True)),
+    }
     if not finished or len(scored) < len(run.tasks):  # a mean over some of the tasks is no FAA
         return results
     summary = {"faa": averages[-1], "forgetting": forgetting(matrix)}
@@ -196,7 +201,8 @@ def main(run: Run) -> None:
     path = run.work / workdir.RESULTS[split]
     workdir.save(path, results)
 
-    names = "faa forgetting balanced_accuracy filter_purity filter_recall memory_purity".split()
+    names = ["faa", "forgetting", "balanced_accuracy"]
+    names += ["filter_purity", "filter_recall", "memory_purity"]
     summary = [
         [name.replace("_", " ").replace("faa", "FAA"), results[name], results["paper"].get(name)]
         for name in names
@@ -212,7 +218,9 @@ def main(run: Run) -> None:
     print(f"\nwrote {path}")
     for stage, tasks in done.items():
         if missing := sorted(set(run.tasks) - set(tasks)):
-            print(f"Stage {stage:02} has no current result for task {', '.join(map(str, missing))}.")
+            print(
+                f"Stage {stage:02} has no current result for task {', '.join(map(str, missing))}."
+            )
             print(f"Next: {run.command(stage)}")
             break
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 WEIGHT_DECAY = 0.05
-MIN_EPOCH_STEPS = 12  # a task of 250 images needs steps, so its "epoch" is several passes
+MIN_EPOCH = 768  # a task of 250 images needs steps, so its "epoch" is several passes
 CHECK_EVERY = 100  # steps between looks at the loss: each look waits for the GPU
 
 Transform = Callable[[Tensor], Tensor]
@@ -38,7 +38,7 @@ class Recipe:
         return 4 if self.any_orientation else 1
 
     def epoch_steps(self, samples: int) -> int:
-        return max(MIN_EPOCH_STEPS, math.ceil(samples / self.batch_size))
+        return math.ceil(max(samples, MIN_EPOCH) / self.batch_size)
 
 
 # ---- The network ----
@@ -207,7 +207,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     x = matrix / (matrix.norm() + 1e-7)
     for _ in range(3):
         gram = x @ x.T
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
 

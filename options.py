@@ -20,28 +20,29 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "size": 128,
         "slim": False,
-        "batch_size": 128,
         "expert_epochs": 5,
         "expert_lr": 1e-4,
+        "expert_batch_size": 128,
         "epochs": 50,
         "lr": 1e-3,
+        "batch_size": 128,
     },
     "small": {
         "size": 28,
         "slim": True,
-        "batch_size": 64,
         "expert_epochs": 6,
         "expert_lr": 5e-3,
-        "epochs": 8,
-        "lr": 5e-3,
+        "expert_batch_size": 64,
+        "epochs": 9,
+        "lr": 3e-3,
+        "batch_size": 128,
     },
 }
 
-# Where plus departs from a preset. Its expert has one long training and no rounds, and its
-# replay epochs cost half as much as the paper's, which pass every batch twice.
+# The expert of plus has one long training, in place of cross-validation, warm-up and rounds.
 PLUS: dict[str, dict[str, Any]] = {
-    "paper": {"expert_epochs": 20, "expert_lr": 1e-3},
-    "small": {"expert_epochs": 16, "epochs": 16},
+    "paper": {"expert_epochs": 16, "expert_lr": 1e-3},
+    "small": {"expert_epochs": 16, "expert_batch_size": 128},
 }
 
 DEFAULTS: dict[str, Any] = {
@@ -117,11 +118,12 @@ SETTINGS = {
     "no_filter": option([2], "keep every sample", action="store_true"),
     "expert_epochs": option([2], "the expert's epochs on all labels (preset)", type=number(int, 1)),
     "expert_lr": option([2], "the expert's learning rate (preset)", type=number(float, 1e-9)),
+    "expert_batch_size": option([2], "the expert's batch (preset)", type=number(int, 4, 65536)),
     "memory": option([3], "images in the replay memory (500)", type=number(int, 1)),
     "epochs": option([4], "training epochs a task (preset)", type=number(int, 1)),
     "lr": option([4], "peak learning rate (preset)", type=number(float, 1e-9)),
     "beta": option([4], "weight of the Mixup loss in Eq. 14 (1)", type=number(float, 0)),
-    "batch_size": option([2], "images a training step (preset)", type=number(int, 4, 65536)),
+    "batch_size": option([4], "images a training step (preset)", type=number(int, 4, 65536)),
 }
 
 # These say where or what to run, and change no file's content.

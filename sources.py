@@ -1,10 +1,12 @@
 """Where images come from: MedMNIST, .npz files and digits, all as uint8 (N, H, W, C)."""
 
 import hashlib
+import runpy
 import tempfile
 import zipfile
 import zlib
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +73,7 @@ def load_npz(path: Path) -> Dataset:
             splits = {split: read_split(path, file, split) for split in names}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise Refusal(
-            f"{path} is truncated, or is not an .npz of plain arrays ({error}): fetch or save it again"
+            f"{path} is truncated, or not an .npz of plain arrays ({error}): fetch or save it anew"
         ) from error
     ids = np.unique(splits["train"][1])
     if not 2 <= len(ids) <= MAX_CLASSES:
@@ -86,7 +88,7 @@ def load_npz(path: Path) -> Dataset:
 
 
 def load_digits() -> Dataset:
-    from sklearn import datasets  # slow to import, like medmnist below
+    from sklearn import datasets  # slow to import
 
     digits = datasets.load_digits()
     images = (digits.images[..., None] * 255 / 16).round().astype(np.uint8)
@@ -119,11 +121,12 @@ def download(url: str, checksum: str, path: Path) -> None:
 
 
 def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
-    from medmnist.info import DEFAULT_ROOT, INFO
-
-    usable = [flag for flag in INFO if "3d" not in flag and "multi-label" not in INFO[flag]["task"]]
+    # medmnist's table of its sets, read alone: importing the whole package takes seconds.
+    medmnist = runpy.run_path(str(distribution("medmnist").locate_file("medmnist/info.py")))
+    sets = medmnist["INFO"]
+    usable = [flag for flag in sets if "3d" not in flag and "multi-label" not in sets[flag]["task"]]
     short = name.lower().replace("mnist", "")
-    flag = next((flag for flag in INFO if flag.replace("mnist", "") == short), None)
+    flag = next((flag for flag in sets if flag.replace("mnist", "") == short), None)
     if flag not in usable:
         kind = "a 3D set" if "3d" in short else "a multi-label set"
         choices = ", ".join(flag.removesuffix("mnist") for flag in usable)
@@ -133,10 +136,10 @@ def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
         )
     if size not in MEDMNIST_SIZES:
         raise Refusal(f"MedMNIST has no {size} px images: choose a --size from {MEDMNIST_SIZES}")
-    if not (root := data_dir or DEFAULT_ROOT):
+    if not (root := data_dir or medmnist["DEFAULT_ROOT"]):
         raise Refusal("~/.medmnist cannot be made: name another folder with --data-dir")
 
-    info, suffix = INFO[flag], "" if size == 28 else f"_{size}"
+    info, suffix = sets[flag], "" if size == 28 else f"_{size}"
     path = Path(root, f"{flag}{suffix}.npz").expanduser()
     if not path.exists():
         download(info[f"url{suffix}"], info[f"MD5{suffix}"], path)
@@ -146,7 +149,9 @@ def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
     official = data.md5 == info[f"MD5{suffix}"]
     if not official:
         print(f"note: {path} is not the official MedMNIST file (its MD5 is {data.md5})")
-    return Dataset(flag, data.splits, list(info["label"].values()), data.md5, official, flag in NO_UP)
+    return Dataset(
+        flag, data.splits, list(info["label"].values()), data.md5, official, flag in NO_UP
+    )
 
 
 def load(name: str, data_dir: Path | None, size: int) -> Dataset:

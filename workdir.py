@@ -208,7 +208,7 @@ class Run:
 
     def recipe(self, prefix: str = "") -> Recipe:
         """The main model's recipe or, with the prefix "expert_", the expert's."""
-        names = [f"{prefix}epochs", f"{prefix}lr", "batch_size", "any_orientation"]
+        names = [f"{prefix}epochs", f"{prefix}lr", f"{prefix}batch_size", "any_orientation"]
         return Recipe(*(self.settings[name] for name in names))
 
     # ---- What is current ----
@@ -300,7 +300,7 @@ class Run:
                     "restore that file, or start a new run"
                 )
         ready = {source: self.current(source) for source in range(1, stage + 1)}
-        for source, task in sorted({s for task in tasks for s in self.sources(stage, task)}):
+        for source, task in sorted({s for t in tasks for s in self.sources(stage, t)}):
             if task not in ready[source] and (source, task) not in outdated:
                 state = "is out of date" if self.marker(source, task).exists() else "has not run"
                 first = options.STAGES[1] if source == 1 else self.command(source)
@@ -310,6 +310,7 @@ class Run:
             self.remove(outdated)
         for task in tasks:
             self.info["read"][f"stage{stage} task{task}"] = self.checksums(stage, task)
+            self.info["read"] = dict(sorted(self.info["read"].items()))  # the same by any route
             save(self.work / "run.json", self.info)
             seed = np.random.SeedSequence([self.settings["seed"], stage, task])
             torch.manual_seed(int(seed.generate_state(1)[0]))
@@ -319,7 +320,9 @@ class Run:
     def print_next(self, stage: int) -> None:
         if not self.args.run_all:
             task = getattr(self.args, "task", None)
-            print(f"Next: {self.command(stage + 1)}", *(["--task", task] * bool(task and stage < 4)))
+            print(
+                f"Next: {self.command(stage + 1)}", *(["--task", task] * bool(task and stage < 4))
+            )
 
 
 def check_memory(memory: int, classes: int) -> None:
@@ -333,7 +336,8 @@ def check_task(task: int | None, tasks: int) -> None:
 
 
 @contextmanager
-def one_line_errors() -> Iterator[None]:
+def one_line_errors(stage: int) -> Iterator[None]:
+    prefix = "--expert-" if stage == 2 else "--"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # so that a log file keeps up with the run
     try:
@@ -341,9 +345,10 @@ def one_line_errors() -> Iterator[None]:
     except (Refusal, OSError) as error:
         sys.exit(f"error: {error}")
     except FloatingPointError as error:
-        sys.exit(f"error: {error}: lower {'--expert-lr' if 'expert' in str(error) else '--lr'}")
+        sys.exit(f"error: {error}: lower {prefix}lr")
     except (torch.OutOfMemoryError, MemoryError):
-        sys.exit("error: out of memory: lower --batch-size, or --size if the images do not fit")
+        batch = f"{prefix}batch-size or " if stage in (2, 4) else ""
+        sys.exit(f"error: out of memory: lower {batch}--size")
     except KeyboardInterrupt:
         print("\ninterrupted: run_all.sh goes on from the last finished task", file=sys.stderr)
         sys.exit(130)
@@ -353,17 +358,17 @@ def one_line_errors() -> Iterator[None]:
 def open_run(stage: int, description: str | None) -> Iterator[Run]:
     """Parse the options of one of stages 02-05, and hold its working directory."""
     args = options.parse(stage, description)
-    torch.backends.cudnn.benchmark = True  # every training step has the same shape
-    keep_freed_memory()
-    with one_line_errors():
+    tune_process()
+    with one_line_errors(stage):
         read_run(args.work)  # before the lock, which would leave a file in a stranger's folder
         with lock(args.work):
             yield Run(args, read_run(args.work))
 
 
-def keep_freed_memory() -> None:
-    """By default glibc hands each step's buffers back to the kernel, and faults them in again."""
+def tune_process() -> None:
+    torch.backends.cudnn.benchmark = True  # every training step has the same shape
     if platform.libc_ver()[0] == "glibc":
+        # By default glibc hands each step's buffers back to the kernel, and faults them in again.
         libc = ctypes.CDLL(None)
         libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
         libc.mallopt(-1, 2**28)  # M_TRIM_THRESHOLD

@@ -1,7 +1,7 @@
 """Avalanche's Replay on a working directory's tasks, with our network: the peer in speed.py."""
 
+import sys
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,7 @@ class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int]]):
             [
                 transforms.RandomHorizontalFlip(),
                 transforms.RandomAffine(180, translate=(0.06, 0.06), scale=(0.92, 1.08)),
+                transforms.ColorJitter(brightness=0.1, contrast=0.1, saturation=0.1),
                 transforms.ToTensor(),
             ]
         )
@@ -39,11 +40,10 @@ class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int]]):
         return self.augment(Image.fromarray(self.images[index].squeeze())), self.targets[index]
 
 
-def train(work: Path, device: torch.device, epochs: int, workers: int) -> tuple[int, float]:
-    """Train through all the tasks. Returns the images that passed the network, and the seconds."""
-    warnings.filterwarnings("ignore", module="avalanche|torch.utils.data")
+def train(work: Path, epochs: int, workers: int) -> float:
+    """Train through all the tasks. Returns the images that passed the network a second."""
     info = workdir.read_run(work)
-    settings = info["settings"]
+    settings, device = info["settings"], workdir.pick_device(info["device"])
     tasks = [TaskImages(work / f"task{task + 1}") for task in range(len(info["tasks"]))]
     benchmark = benchmark_from_datasets(train=[as_classification_dataset(task) for task in tasks])
     model = common.ResNet18(len(info["class_names"]), tasks[0].images.shape[3], settings["slim"])
@@ -62,4 +62,8 @@ def train(work: Path, device: torch.device, epochs: int, workers: int) -> tuple[
     start = time.perf_counter()
     for experience in benchmark.train_stream:
         strategy.train(experience, num_workers=workers, persistent_workers=workers > 0)
-    return sum(sizes), time.perf_counter() - start
+    return sum(sizes) / (time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    print(train(Path(sys.argv[1]), epochs=int(sys.argv[2]), workers=int(sys.argv[3])))

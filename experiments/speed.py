@@ -1,0 +1,115 @@
+"""Time the pipeline beside Avalanche's Replay, with the same network, images and batch size.
+
+    python -m experiments.speed blood 0.3 [run_all.sh's options]
+
+Needs avalanche-lib. The stages are timed as whole commands, start-up included.
+"""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import common
+import options
+import workdir
+
+ROOT = Path(__file__).resolve().parent.parent
+PEER_EPOCHS = 10
+ROUNDS = 2  # of our rates, before Avalanche's run and again after it: machines drift
+
+
+def measure(*words: str | Path) -> tuple[float, float, str]:
+    """Run Python. Returns the seconds, the peak resident memory in GB, and what it printed."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE, text=True) as child:
+        assert child.stdout is not None
+        output = child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"error: {words[0]} failed")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.perf_counter() - start, usage.ru_maxrss * unit / 1e9, output
+
+
+def time_stages(arguments: list[str], work: Path) -> float:
+    total = 0.0
+    for script in options.STAGES.values():
+        seconds, memory, _ = measure(ROOT / script, "--run-all", *arguments, "--work", work)
+        print(f"{script:20} {seconds:6.1f} s {memory:6.2f} GB")
+        total += seconds
+    disk = sum(path.stat().st_size for path in work.rglob("*")) / 1e9
+    print(f"{'all five':20} {total:6.1f} s {disk:6.2f} GB on disk")
+    return total
+
+
+def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float]:
+    """Avalanche's seconds as a whole command, and its images a second while it trains."""
+    peer = "-m", "experiments.avalanche_replay"
+    seconds, _, output = measure(*peer, work, str(epochs), str(workers))
+    return seconds, float(output.split()[-1])
+
+
+def our_rates(run: workdir.Run) -> tuple[float, float]:
+    """Images a second through stage 04's training loop, and through its network's step alone."""
+    images, recipe = run.images(1), run.recipe()
+    labels = common.positions(run.load(1, "labels.npy"), run.classes(1)).to(run.device)
+    model = common.ResNet18(len(run.classes(1)), images.shape[3], run.settings["slim"])
+    model, pool = model.to(run.device), torch.arange(len(labels), device=run.device)
+    batch = 2 * recipe.batch_size  # with its Mixup twins, as Avalanche's is with its replay half
+    recipe = replace(recipe, epochs=math.ceil(100 / recipe.epoch_steps(len(pool))))
+
+    start = time.perf_counter()
+    steps = import_module("04_replay_train").soft_replay(model, images, labels, pool, recipe)
+    ours = steps * batch / (time.perf_counter() - start)  # the last step waits for the GPU
+
+    rows = next(common.batches(pool, batch, 1))
+    x, y = common.to_float(images[rows]), labels[rows]
+    optimiser = torch.optim.AdamW(model.parameters(), fused=True)
+    start = time.perf_counter()
+    for _ in range(steps):
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    loss.item()
+    return ours, steps * batch / (time.perf_counter() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--stages-only", action="store_true", help="leave Avalanche out")
+    args, arguments = parser.parse_known_args()
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        work = Path(folder)
+        total = time_stages(arguments, work)
+        if args.stages_only:
+            return
+        counts = [count for count in (0, 1, 2, 4, 8, 16) if count <= (os.cpu_count() or 1)]
+        trials = {workers: time_peer(work, 1, workers)[1] for workers in counts}
+        workers = max(trials, key=trials.__getitem__)
+        print("Avalanche by worker count:", {count: round(rate) for count, rate in trials.items()})
+
+        workdir.tune_process()
+        run = workdir.Run(argparse.Namespace(work=work, device=None), workdir.read_run(work))
+        before = [our_rates(run) for _ in range(ROUNDS)]
+        seconds, peer = time_peer(work, PEER_EPOCHS, workers)
+        ours, bare = torch.tensor(before + [our_rates(run) for _ in range(ROUNDS)]).mean(0)
+    print(
+        f"Avalanche, {PEER_EPOCHS} epochs a task: {seconds:.1f} s; ours {total / seconds:.2f}x that"
+    )
+    print(f"images a second: stage 04 {ours:.0f}, Avalanche {peer:.0f}, bare step {bare:.0f}")
+    print(f"stage 04 runs at {ours / peer:.2f}x Avalanche and {ours / bare:.0%} of the bare step")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+import pytest
+import torch
+import torchvision
+
+import common
+
+
+def test_the_full_network_is_the_standard_resnet18():
+    ours, theirs = common.ResNet18(10, slim=False), torchvision.models.resnet18(num_classes=10)
+    for mine, other in zip(ours.state_dict().values(), theirs.state_dict().values(), strict=True):
+        mine.copy_(other)
+    x = torch.rand(2, 3, 64, 64)
+    assert torch.allclose(ours(x), theirs(4 * x - 2), atol=1e-3)
+
+
+@pytest.mark.parametrize("any_orientation", [False, True])
+def test_only_images_without_an_up_are_turned_over(any_orientation):
+    torch.manual_seed(0)
+    images = torch.zeros(200, 28, 28, 1, dtype=torch.uint8)
+    images[:, 4:10, 4:10] = 255
+    quadrants = torch.nn.functional.avg_pool2d(common.augment(images, any_orientation), 14)
+    assert len(quadrants.flatten(1).argmax(1).unique()) == (4 if any_orientation else 1)
+
+
+def test_cut_out_covers_a_sixteenth_at_most():
+    torch.manual_seed(0)
+    covered = (common.cut_out(torch.ones(100, 3, 32, 32)) == 0.5).float().mean((1, 2, 3))
+    assert covered.min() > 0 and covered.max() == 1 / 16
+
+
+def test_batches_are_full_and_draw_each_sample_equally():
+    pool = torch.tensor([3, 5, 8, 9, 11])
+    drawn = torch.stack(list(common.batches(pool, 4, 10)))
+    assert drawn.shape == (10, 4) and drawn.flatten().bincount()[pool].tolist() == [8] * 5
+
+
+def test_orthogonalise_evens_out_singular_values():
+    values = torch.linalg.svdvals(common.orthogonalise(torch.diag(torch.tensor([10.0, 3, 1]))))
+    assert values.min() > 0.6 and values.max() < 1.3
+
+
+def test_positions():
+    assert common.positions(torch.tensor([7, 2, 7, 0]), [2, 7, 0]).tolist() == [1, 0, 1, 2]
+
+
+@pytest.mark.parametrize("trainer_class", [common.Trainer, common.MuonTrainer])
+def test_a_diverged_loss_stops_training(trainer_class):
+    model = common.ResNet18(2)
+    with pytest.raises(FloatingPointError, match="diverged"):
+        trainer_class(model, 1e-3, 1, "model").step(model(torch.rand(2, 3, 8, 8)).sum() * torch.nan)

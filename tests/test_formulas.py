@@ -1,0 +1,174 @@
+"""The paper's formulas against values worked out by hand, and their invariants."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from conftest import module
+from pytest import approx
+from torch import tensor
+
+import common
+
+noise, sieve, sampler, replay, scores = map(module, range(1, 6))
+
+
+def test_transition_matrices():
+    symmetric = [[0.7, 0.15, 0.15], [0.15, 0.7, 0.15], [0.15, 0.15, 0.7]]
+    pair = [[0.7, 0.3, 0], [0, 0.7, 0.3], [0.3, 0, 0.7]]
+    assert noise.transition_matrix(3, 0.3) == approx(np.array(symmetric))
+    assert noise.transition_matrix(3, 0.3, "pair") == approx(np.array(pair))
+
+
+def test_noise_reproduces_table_1():
+    before = [852, 2181, 1085, 2026, 849, 993, 2330, 1643]
+    labels = np.repeat(np.arange(8), before)
+    noisy = noise.corrupt(labels, noise.transition_matrix(8, 0.3), np.random.default_rng(0))
+    assert np.mean(noisy != labels) == approx(0.3, abs=0.015)
+    assert np.bincount(noisy) == approx([1073, 1956, 1239, 1843, 1074, 1140, 2023, 1611], abs=90)
+
+
+def test_tasks_are_pairs_with_an_odd_class_in_the_last():
+    assert [noise.default_task_sizes(n) for n in (2, 3, 8, 9)] == [[2], [3], [2] * 4, [2, 2, 2, 3]]
+    assert noise.cut_tasks([4, 0, 3, 1, 2], [2, 3]) == [[4, 0], [3, 1, 2]]
+
+
+def blocks(*groups):
+    """Probabilities and labels from (probabilities, how many carry each label) groups."""
+    rows, labels = [], []
+    for probabilities, counts in groups:
+        for copy in range(100):  # interleaved, so that any top share holds the labels in proportion
+            for label, count in enumerate(counts):
+                rows += [[probabilities[0] + copy * 1e-5, *probabilities[1:]]] * count
+                labels += [label] * count
+    return tensor(rows), tensor(labels)
+
+
+@pytest.mark.parametrize("outsiders_called", [[0.55, 0.45], [0.45, 0.55]])
+def test_clean_counts_allow_for_outsiders_whatever_the_expert_calls_them(outsiders_called):
+    # 900 and 1800 clean labels, a flip for every nine of them, and 400 outsiders under each label.
+    held_out, labels = blocks(
+        ([0.9, 0.1], [9, 1]), ([0.1, 0.9], [2, 18]), (outsiders_called, [4, 4])
+    )
+    assert sieve.expected_clean_counts(held_out, labels) == approx([900, 1800], rel=0.005)
+
+
+def test_a_class_that_is_never_predicted_is_not_emptied():
+    held_out, labels = blocks(([0.9, 0.1], [9, 1]))
+    assert sieve.expected_clean_counts(held_out, labels) == [900, 20]
+
+
+def test_bgmm_finds_both_components():
+    torch.manual_seed(0)
+    confidence = torch.cat([0.4 + 0.02 * torch.randn(300), 0.9 + 0.02 * torch.randn(700)])
+    posterior, mixture = sieve.fit_bgmm(confidence)
+    assert (posterior > 0.5).tolist() == [False] * 300 + [True] * 700
+    assert sorted(mixture["means"]) == approx([0.4, 0.9], abs=0.01)
+    assert sieve.fit_bgmm(tensor([0.5]))[0].tolist() == [1]
+
+
+def test_outsider_loss():
+    logits = tensor([[0.5, 0.3, 0.2]]).log()
+    # 0.5 x 0.9 + 0.3 x 0.1 + 0.2 / 2
+    assert sieve.outsider_loss(logits, tensor([0])) == approx(-math.log(0.58))
+
+
+def test_decoy_cut_stops_where_decoys_outweigh_the_labels():
+    labelled = tensor([1, 1, 1, 0, 1, 1, 1, 0, 1, 0]).bool()  # running gain: 1 2 3 1 2 3 4 2 3 1
+    assert sieve.decoy_cut(torch.arange(10.0, 0, -1), labelled, 2) == 3.5
+
+
+def test_beliefs_reject_outsiders_and_correct_flips():
+    p, labels = blocks(
+        ([0.98, 0.001, 0.019], [9, 1]), ([0.001, 0.98, 0.019], [1, 9]), ([0.02, 0.02, 0.96], [1, 1])
+    )
+    assert torch.equal(sieve.beliefs_from(p, labels).argmax(1), p.argmax(1))
+
+
+def test_beliefs_keep_a_class_that_pair_noise_makes_look_like_outsiders():
+    p, labels = blocks(
+        ([0.4, 0.01, 0.59], [7, 3]), ([0.98, 0.01, 0.01], [5, 0]), ([0.01, 0.98, 0.01], [0, 7])
+    )
+    assert (sieve.beliefs_from(p, labels).argmax(1) == labels)[labels == 0].float().mean() > 0.98
+
+
+def test_votes_and_ranks():
+    first = tensor(
+        [[0.6, 0.9, 0.99, 0.2], [0.6, 0.9, 0.99, 0.2], [0.6, 0.9, 0.99, 0.8], [0.6, 0.9, 0.4, 0.8]]
+    )
+    probabilities = torch.stack([first, 1 - first], dim=2)  # four views of four samples
+    assert sampler.uncertainty(probabilities).tolist() == [0, 0, 0.25, 0.5]
+    assert sampler.rank(probabilities, tensor([0, 0, 0, 0])).tolist() == [1, 0, 2, 3]
+
+
+def test_each_view_takes_exactly_one_transform():
+    torch.manual_seed(0)
+    choices = [lambda x, step=step: x + step for step in (1, 10, 100)]
+    for count in 1, 2, 30:
+        seen = {
+            v for _ in range(20) for v in sampler.random_view(torch.zeros(count), choices).tolist()
+        }
+        assert seen == {1, 10, 100}
+
+
+def test_interval_sampling_spans_the_spectrum():
+    assert sampler.interval_sample(torch.arange(20), 4).tolist() == [2, 7, 12, 17]
+    assert sampler.interval_sample(torch.arange(3), 5).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_memory_is_bounded_balanced_and_true_to_its_sources(seed):
+    torch.manual_seed(seed)
+    capacity, memory, sizes = int(torch.randint(8, 60, ())), None, []
+    for task in range(4):
+        counts = torch.randint(1, 40, (2,))
+        labels = 2 * task + torch.repeat_interleave(counts)
+        images = 100 * labels + torch.arange(len(labels))  # each names its label and its row
+        sizes += counts.tolist()
+        quota = capacity // len(sizes)
+        memory = sampler.update_memory(memory, images, labels, torch.randperm(len(labels)), quota)
+        assert len(memory["images"].unique()) == len(memory["labels"]) <= capacity
+        assert memory["labels"].bincount().tolist() == [min(size, quota) for size in sizes]
+        assert torch.equal(memory["images"], 100 * memory["labels"] + memory["rows"])
+
+
+def test_lambda_is_the_larger_share():
+    torch.manual_seed(0)
+    lam = replay.draw_lambda(5000, 1.0, torch.device("cpu"))
+    assert lam.min() >= 0.5 and lam.mean() == approx(0.75, abs=0.01)
+
+
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_soft_replay_loss(beta):
+    # The "model" reads two pixels as two logits. Mixed at 3:1, (2, 0) becomes (1.5, 0.5).
+    x, y = tensor([[2.0, 0], [0, 2]]).view(2, 1, 1, 2), torch.eye(2)
+    loss = replay.soft_replay_loss(torch.nn.Flatten(), x, y, tensor([0.75, 0.75]), beta)
+    mixed = 0.75 * math.log(1 + math.exp(-1)) + 0.25 * math.log(1 + math.exp(1))
+    assert loss == approx(math.log(1 + math.exp(-2)) + beta * mixed)
+
+
+def test_a_grown_head_keeps_the_old_answers():
+    previous, x = common.ResNet18(3).eval(), torch.rand(2, 3, 8, 8)
+    logits = replay.grow(previous, 2, 5)(x)
+    assert logits.shape == (2, 5) and torch.allclose(logits[:, :2], previous(x)[:, :2], atol=1e-6)
+
+
+def test_relabel_shares_out_the_outsider_belief():
+    targets = replay.relabel(tensor([[0.1, 0.1, 0.8]]), tensor([[0.5, 0.25, 0.25]]))
+    assert targets[0].tolist() == approx([0.4, 0.2, 0.1, 0.1, 0.2])
+
+
+def test_clean_overrules_beliefs():
+    beliefs = tensor([[0.8, 0.05, 0.15], [0.8, 0.05, 0.15], [0.1, 0.1, 0.8]])
+    obeyed = replay.obey(beliefs, tensor([0, 0, 0]), tensor([True, False, True]))
+    assert obeyed.numpy() == approx(np.array([[0.8, 0.05, 0.15], [0, 0.25, 0.75], [1, 0, 0]]))
+
+
+def test_measures():
+    kept, correct = tensor([1, 1, 1, 1, 0, 0]).bool(), tensor([1, 1, 1, 0, 1, 1]).bool()
+    assert scores.purity_and_recall(kept, correct) == (75, 60)
+    table_3 = [[99.08], [94.59, 91.91], [90.78, 50.11, 96.77], [93.55, 50.57, 92.22, 99.65]]
+    assert scores.mean(table_3[-1]) == approx(83.9975)
+    assert scores.forgetting(table_3) == approx((5.53 + 41.34 + 4.55) / 3)
+    assert scores.forgetting([[90.0]]) is None

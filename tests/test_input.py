@@ -1,0 +1,108 @@
+"""Datasets and options: what is read, and what is refused in one line."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision.datasets.utils
+from conftest import QUICK, refusal, stage, toy_arrays
+from medmnist import INFO
+
+import workdir
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("blod 0.3", "neither a known dataset nor a file"),
+        ("chest 0.3", "multi-label"),
+        ("OrganMNIST3D 0.3", "3D"),
+        ("blood 0.3 --size 32", "28, 64, 128, 224"),
+        ("digits 30", "type 0.3, not 30"),
+        ("digits 0,4", "type 0.4, not 0,4"),
+        ("digits 20%", "type 0.2"),
+        ("digits 1", "not including, 1"),
+        ("digits -0.1", "fraction"),
+        ("digits nan", "fraction"),
+        ("digits 0.3 --memory 9", "raise --memory"),
+        ("digits 0.3 --class-order 0,1,1", "each class from 0 to 9"),
+        ("digits 0.3 --tasks 5,4", "add up to 10"),
+        ("digits 0.3 --epochs 0", "at least 1"),
+        ("digits 0.3 --epoch 3", "unrecognized"),
+        ("digits 0.3 --device cuda", "--device cpu"),
+        ("--run-all digits 0.3 --task 6", "from 1 to 5"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(capsys, monkeypatch, words, cause):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert cause in refusal(capsys, 1, *words.split())
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "cause"),
+    [
+        ("test_labels", None, "has no test_labels"),
+        ("train_labels", lambda a: a.repeat(3, 1), "multi-label"),
+        ("train_labels", lambda a: a[1:], "match them"),
+        ("train_labels", lambda a: a / 3, "whole numbers"),
+        ("train_labels", lambda a: a.astype(object), "plain arrays"),
+        ("test_labels", lambda a: a + 1, "no training image"),
+        ("train_images", lambda a: a / 255, "save it as uint8"),
+        ("train_images", lambda a: a.transpose(0, 3, 1, 2), "channels-first"),
+    ],
+)
+def test_bad_npz_files(capsys, key, change, cause):
+    arrays = toy_arrays()
+    array = arrays.pop(key)
+    np.savez("bad.npz", **arrays, **({key: change(array)} if change else {}))
+    assert cause in refusal(capsys, 1, "bad.npz", 0.3, *QUICK)
+
+
+def test_a_truncated_npz(toy, capsys):
+    Path("cut.npz").write_bytes(toy.read_bytes()[:5000])
+    assert "truncated" in refusal(capsys, 1, "cut.npz", 0.3, *QUICK)
+
+
+def test_a_failed_download_says_what_to_do_and_leaves_no_file(capsys, monkeypatch):
+    def download_url(url, folder, name, md5):
+        Path(folder, name).write_bytes(b"half")
+        raise ConnectionResetError("reset")
+
+    monkeypatch.setattr(torchvision.datasets.utils, "download_url", download_url)
+    message = refusal(capsys, 1, "path", 0.3, "--size", 128, "--data-dir", "data")
+    info = INFO["pathmnist"]
+    for part in info["url_128"], info["MD5_128"], "data/pathmnist_128.npz", "digits":
+        assert part in message
+    assert not list(Path("data").iterdir())
+
+
+def test_a_medmnist_file_in_the_data_dir_is_used_as_it_is(capsys):
+    np.savez("pathmnist.npz", **toy_arrays(9))
+    checksum = workdir.md5(Path("pathmnist.npz"))
+    stage(1, "PathMNIST", 0.3, "--data-dir", ".", "--preset", "small", "--seed", 2)
+    assert "not the official" in capsys.readouterr().out
+    info = json.loads(Path("runs/pathmnist-0.3-small-seed2/run.json").read_text())
+    assert info["dataset"]["md5"] == checksum == workdir.md5(Path("pathmnist.npz"))
+    assert info["tasks"] == [[0, 1], [2, 3], [4, 5], [6, 7, 8]]
+    assert info["settings"]["any_orientation"]
+
+
+def test_digits_tasks_are_cut_by_the_noisy_label_and_test_labels_stay_clean(capsys):
+    for noise in 0, 0.3:
+        stage(1, "digits", noise, "--size", 28)
+    task = {path.stem: np.load(path) for path in Path("runs/digits-0.3-size28/task2").iterdir()}
+    assert task["images"].shape == (len(task["labels"]), 28, 28, 1)
+    assert set(task["labels"]) == {2, 3} and len(set(task["true_labels"])) > 5
+    assert np.array_equal(
+        task["test_labels"], np.load("runs/digits-0-size28/task2/test_labels.npy")
+    )
+    assert "02_filter.py runs/digits-0-size28" in refusal(capsys, 4, "runs/digits-0-size28")

@@ -1,0 +1,135 @@
+"""The pipeline end to end, as people run it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from conftest import QUICK, ROOT, files, run_all, stage, toy_arrays
+
+ENVIRONMENT = os.environ | {"PYTHON": sys.executable}
+
+
+def results(work, name="results.json"):
+    return json.loads((work / name).read_text())
+
+
+@pytest.mark.parametrize("method", ["dscnl", "plus"])
+def test_it_learns_and_the_report_matches_the_files(finished, method):
+    work, report = finished[method], results(finished[method])
+    assert report["faa"] > 90 and report["filter_purity"] > 88 and report["filter_recall"] > 88
+    assert np.mean([row["true_noise"] for row in report["filter"]]) > 0.16
+    for task, row in enumerate(report["filter"], 1):
+        read = {path.stem: np.load(path) for path in (work / f"task{task}").glob("*.npy")}
+        accuracy = 100 * np.mean(read["predictions"] == read["test_labels"])
+        assert report["accuracy_matrix"][-1][task - 1] == pytest.approx(accuracy)
+        correct = read["labels"] == read["true_labels"]
+        assert row["purity"] == pytest.approx(100 * correct[read["clean"]].mean())
+        assert read["labels"].dtype == np.int64 and read["clean"].dtype == bool
+    assert len(list(work.glob("*.png"))) == 4
+
+
+def test_run_all_killed_and_repeated_gives_the_same_files(finished, toy, tmp_path):
+    work = tmp_path / "my runs" / "first try"
+    command = ["bash", ROOT / "run_all.sh", toy, "0.2", *QUICK, "--method", "dscnl", "--work", work]
+    with subprocess.Popen(command, env=ENVIRONMENT, cwd=tmp_path, start_new_session=True) as first:
+        while not (work / "task1/clean.npy").exists():
+            assert first.poll() is None
+            time.sleep(0.01)
+        os.killpg(first.pid, signal.SIGKILL)
+    output = subprocess.check_output(command, env=ENVIRONMENT, cwd=tmp_path, text=True)
+    assert "task 1: already done" in output
+    assert files(work) == files(finished["dscnl"])
+
+
+def test_stages_by_hand_give_the_same_files_and_report_as_they_go(finished, toy, tmp_path, capsys):
+    stage(1, toy, 0.2, *QUICK, "--method", "dscnl", "--work", tmp_path)
+    for number, news in (2, "filter_purity"), (3, "memory_purity"), (4, "faa"):
+        stage(5, tmp_path)
+        assert news not in results(tmp_path)
+        assert re.search(rf"Next: python \S*0{number}_.*\n$", capsys.readouterr().out)
+        stage(number, tmp_path)
+    stage(5, tmp_path)
+    assert files(tmp_path) == files(finished["dscnl"])
+
+
+def test_validation_scores_stay_apart_from_test_scores(work):
+    before = files(work)
+    stage(5, work, "--split", "val")
+    assert results(work, "results_val.json")["split"] == "val"
+    for name in "results.json", "task1/predictions.npy":
+        assert files(work)[name] == before[name]
+
+
+@pytest.mark.parametrize("method", ["dscnl", "plus"])
+def test_clean_data_is_kept(toy, tmp_path, method):
+    run_all(toy, 0, *QUICK, "--method", method, "--work", tmp_path, last=2)
+    assert not (tmp_path / "task1/true_labels.npy").exists()
+    assert all(np.load(tmp_path / f"task{task}/clean.npy").mean() >= 0.98 for task in (1, 2))
+
+
+def test_grey_images_an_odd_class_another_order_and_no_filter(tmp_path):
+    arrays = {name: array for name, array in toy_arrays(5).items() if "val" not in name}
+    for split in "train", "test":
+        arrays[f"{split}_images"] = (arrays[f"{split}_images"] @ [0.15, 0.3, 0.55]).astype(np.uint8)
+        arrays[f"{split}_labels"] = arrays[f"{split}_labels"][:, 0] + 1
+    np.savez_compressed(tmp_path / "grey.npz", **arrays)
+    work, more = (
+        tmp_path / "work",
+        ["--class-order", "4,0,3,1,2", "--method", "plus", "--no-filter"],
+    )
+    run_all(
+        tmp_path / "grey.npz",
+        0.1,
+        *QUICK,
+        *more,
+        "--noise-type",
+        "pair",
+        "--epochs",
+        6,
+        "--work",
+        work,
+    )
+    assert set(np.load(work / "task2/labels.npy")) == {3, 1, 2}
+    assert np.load(work / "task2/clean.npy").all()
+    assert results(work, "run.json")["class_names"] == ["1", "2", "3", "4", "5"]
+    assert results(work)["faa"] > 60
+
+
+def test_the_paper_preset_runs(toy, tmp_path):
+    brief = ["--size", 8, "--epochs", 1, "--expert-epochs", 1, "--batch-size", 384, "--tasks", 4]
+    run_all(toy, 0.2, "--preset", "paper", *brief, "--work", tmp_path)
+    model = torch.load(tmp_path / "task1/model.pt", weights_only=True)
+    assert model["state"]["head.weight"].shape == (4, 512) and "faa" in results(tmp_path)
+
+
+def test_the_porting_example_runs(monkeypatch, finished):
+    monkeypatch.chdir(finished["dscnl"].parent)
+    first, second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/porting.md").read_text(), re.S)
+    names = {}
+    exec(first, names)
+    purity = names["correct"][names["selection"].clean].float().mean()
+    assert purity > names["correct"].float().mean() + 0.1
+    exec(second.replace("runs/blood-0.3/task4", f"{finished['dscnl'].name}/task2"), names)
+    assert (
+        names["predicted"].numpy() == np.load(finished["dscnl"] / "task2/predictions.npy")
+    ).all()
+
+
+@pytest.mark.skipif(not (ROOT / "pyproject.toml").exists(), reason="needs a checkout")
+def test_the_wheel_works_outside_the_checkout(work, tmp_path):
+    wheel = pytest.importorskip("hatchling.builders.wheel")
+    built = next(iter(wheel.WheelBuilder(str(ROOT)).build(directory=str(tmp_path))))
+    site = tmp_path / "site"
+    shutil.unpack_archive(built, site, "zip")
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"dscnl"}
+    dscnl = [sys.executable, "-c", "from dscnl.launcher import main; main()"]
+    assert "--memory" in subprocess.check_output([*dscnl, "--help"], cwd=site, text=True)
+    assert "Next: dscnl 04" in subprocess.check_output([*dscnl, "03", work], cwd=site, text=True)

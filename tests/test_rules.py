@@ -1,0 +1,43 @@
+"""The rules of the game: what a stage may read, and how much the memory may hold."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from conftest import files, stage
+
+
+@pytest.mark.parametrize("method", ["dscnl", "plus"])
+def test_a_task_needs_only_its_own_training_files_and_the_last_memory_and_model(
+    finished, tmp_path, method
+):
+    expected, work = files(finished[method]), tmp_path / "bare"
+    info = json.loads(expected["run.json"])
+    del info["noise"]
+    work.mkdir()
+    (work / "run.json").write_text(json.dumps(info))
+
+    for task in 1, 2:
+        folder = work / f"task{task}"
+        folder.mkdir()
+        for name in "images.npy", "labels.npy":
+            shutil.copy(finished[method] / folder.name / name, folder)
+        for number in 2, 3, 4:
+            stage(number, work, "--task", task)
+        made = files(folder)
+        assert {"clean.npy", "memory.pt", "model.pt"} <= made.keys()
+        assert [name for name in made if made[name] != expected[f"task{task}/{name}"]] == []
+        for name in made.keys() - {"memory.pt", "model.pt"}:
+            (folder / name).unlink()
+
+
+@pytest.mark.parametrize("method", ["dscnl", "plus"])
+def test_the_memory_is_bounded_and_the_model_holds_no_samples(finished, method):
+    for task, seen in (1, [0, 1]), (2, [0, 1, 2, 3]):
+        folder = finished[method] / f"task{task}"
+        memory = torch.load(folder / "memory.pt", weights_only=True)
+        assert {len(tensor) for tensor in memory.values()} == {20}
+        assert memory["images"].untyped_storage().nbytes() == 20 * 8 * 8 * 3
+        model = torch.load(folder / "model.pt", weights_only=True)
+        assert model["classes"] == seen and model.keys() == {"state", "shape", "classes", "turns"}
