@@ -66,7 +66,7 @@ def describe(args: argparse.Namespace, settings: dict[str, Any], data: Dataset) 
         raise Refusal(f"--class-order must list each class from 0 to {classes - 1} exactly once")
     if sum(sizes) != classes or min(sizes) < 2:
         raise Refusal(f"--tasks must add up to {classes} classes, with at least 2 in each task")
-    workdir.check_memory(settings["memory"], classes)
+    workdir.check_settings(settings, classes)
     any_orientation = bool(args.any_orientation or data.any_orientation)
     return {
         "program": "dscnl",
@@ -154,8 +154,8 @@ def main() -> None:
     _, labels = data.splits["train"]
     transition = transition_matrix(len(data.class_names), args.noise, settings["noise_type"])
     noisy = corrupt(labels, transition, np.random.default_rng(settings["seed"]))
-    for label in np.setdiff1d(labels, noisy):
-        raise Refusal(f"the noise leaves class {label} no image: lower it, or try another --seed")
+    if empty := np.setdiff1d(labels, noisy).tolist():
+        raise Refusal(f"the noise leaves class {empty[0]} empty: lower it, or try another --seed")
 
     with workdir.claim(run.work) as old:
         if old and not args.overwrite:

@@ -3,7 +3,7 @@
 Reads   a task's images.npy and labels.npy
 Writes  clean.npy       the clean subset, as a mask
         confidence.npy  how far the expert believes each label, from 0 to 1
-        history.npy     its probability of each label after each epoch (the terms of Eq. 5)
+        history.npy     its probability of each label, each time it was asked (Eq. 5's terms)
         expert.pt       the expert, which casts stage 03's votes
         filter.json     the estimated noise rate and the fitted mixtures
         beliefs.npy     plus only: each image's probability of each class, and of none of them
@@ -250,26 +250,28 @@ def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: R
 
 def filter_task(run: workdir.Run, task: int) -> None:
     images = run.images(task)
-    labels = common.positions(run.load(task, "labels.npy"), run.classes(task)).to(run.device)
-    recipe, no_filter = run.recipe("expert_"), run.settings["no_filter"]
+    labels = common.positions(run.labels(task), run.classes(task)).to(run.device)
+    recipe, keep_all = run.recipe("expert_"), not run.settings["filter"]
 
     def new_expert(outputs: int) -> ResNet18:
         return ResNet18(outputs, images.shape[3], run.settings["slim"]).to(run.device)
 
-    if run.settings["method"] == "plus" and not no_filter:
+    if run.settings["method"] == "plus" and not keep_all:
         result = plus_filter(images, labels, new_expert, recipe)
+        if result.mixtures:
+            print(f"task {task}: the expert learnt labels by heart, so the paper's filter stood in")
         run.save(task, "beliefs.npy", result.beliefs)
     else:
-        result = dscnl_filter(images, labels, new_expert, recipe, keep_all=no_filter)
+        result = dscnl_filter(images, labels, new_expert, recipe, keep_all)
 
     kept = int(result.clean.sum())
-    noise = 1 - kept / len(labels)
+    noise = None if keep_all else 1 - kept / len(labels)
     run.save(task, "expert.pt", result.expert.checkpoint(run.classes(task)))
     run.save(task, "history.npy", result.history)
     run.save(task, "confidence.npy", result.confidence)
     run.save(task, "filter.json", {"estimated_noise": noise, "mixtures": result.mixtures})
     run.save(task, "clean.npy", result.clean)
-    print(f"task {task}: estimated noise {noise:.3f}, kept {kept} of {len(labels)} images")
+    print(f"task {task}: kept {kept} of {len(labels)} images ({kept / len(labels):.1%})")
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ def update_memory(
 
 
 def sample_task(run: workdir.Run, task: int) -> None:
-    images, labels, clean = run.images(task), run.load(task, "labels.npy"), run.clean(task)
+    images, labels, clean = run.images(task), run.labels(task), run.clean(task)
     expert = ResNet18.restore(run.load(task, "expert.pt")).to(run.device)
     old = run.load(task - 1, "memory.pt") if task > 1 else None
 

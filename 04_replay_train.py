@@ -113,14 +113,16 @@ def balanced_replay(
     recipe: Recipe,
 ) -> int:
     """Train on soft targets. The last `stored` images are the memory. Returns the steps taken."""
-    new, memory = torch.arange(len(images), device=images.device).split(
-        [len(images) - stored, stored]
-    )
+    everything = torch.arange(len(images), device=images.device)
+    new, memory = everything.split([len(images) - stored, stored])
     steps = recipe.epochs * recipe.epoch_steps(len(new))
-    replayed = round(MEMORY_SHARE * recipe.batch_size) if stored else 0
-    parts = [(new, recipe.batch_size - replayed), (memory, replayed)][: 1 + bool(stored)]
+    parts = [(new, recipe.batch_size)]  # each pool, and how much of a batch it fills
+    if stored:
+        replayed = round(MEMORY_SHARE * recipe.batch_size)
+        parts = [(new, recipe.batch_size - replayed), (memory, replayed)]
     # With the log of each class's share added in training, the bare head favours none of them.
-    log_prior = (sum(size * targets[pool].mean(0) for pool, size in parts) + 1e-3).log()
+    counts = torch.stack([size * targets[pool].mean(0) for pool, size in parts]).sum(0)
+    log_prior = (counts + 1e-3).log()
     weight = torch.ones_like(log_prior)
     weight[-1] = UNSEEN_WEIGHT
 
@@ -141,7 +143,7 @@ def balanced_replay(
 def train_task(run: workdir.Run, task: int) -> None:
     seen, own, recipe = run.seen(task), run.classes(task), run.recipe()
     plus, old = run.settings["method"] == "plus", len(seen) - len(own)
-    given, clean = run.load(task, "labels.npy"), run.clean(task)
+    given, clean = run.labels(task), run.clean(task)
     if task == 1:
         images, labels, previous = run.images(task), given, None
         model = ResNet18(len(seen) + plus, images.shape[3], run.settings["slim"]).to(run.device)
@@ -156,7 +158,7 @@ def train_task(run: workdir.Run, task: int) -> None:
     start = time.perf_counter()
     if plus:
         targets = F.one_hot(labels, len(seen) + 1).float()
-        if not run.settings["no_filter"]:
+        if run.settings["filter"]:
             beliefs = obey(run.load(task, "beliefs.npy"), common.positions(given, own), clean)
             beliefs = beliefs.to(run.device)
             if previous is not None:

@@ -21,7 +21,7 @@ from workdir import Refusal, Run
 
 # The paper's figures by noise rate, for memory 500: FAA from Tables 2 and 4, purity from Table 6.
 PAPER_RATES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
-PAPER = {
+PAPER: dict[str, dict[str, list[Any]]] = {
     "bloodmnist": {
         "faa": [86.16, 82.47, 84.02, 79.09, 73.51, 69.72],
         "filter_purity": [96.28, 95.13, 93.23, 89.6, 84.71, 76.8],
@@ -72,10 +72,12 @@ def classify(checkpoint: dict[str, Any], images: Tensor) -> Tensor:
 
 
 def print_table(title: str, header: list[str], rows: list[list[Any]]) -> None:
-    def text(value: Any) -> str:
-        return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
+    def text(name: str, value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.3f}" if "noise" in name else f"{value:.1f}"
+        return "-" if value is None else str(value)
 
-    table = [header] + [[text(value) for value in row] for row in rows]
+    table = [header] + [list(map(text, header, row)) for row in rows]
     widths = [max(len(row[i]) for row in table if i < len(row)) for i in range(len(header))]
     print(f"\n{title}")
     for row in table:
@@ -91,15 +93,24 @@ def correct_labels(run: Run, task: int) -> Tensor | None:
 
 
 def report_filter(run: Run, tasks: list[int]) -> dict[str, Any]:
-    rows, panels = [], []
+    rows: list[dict[str, Any]] = []
+    panels = []
     for task in tasks:
         if (correct := correct_labels(run, task)) is None:
             continue
         clean, fit = run.clean(task), run.load(task, "filter.json")
         purity, recall = purity_and_recall(clean, correct)
-        row = {"task": task, "images": len(clean), "kept": int(clean.sum())}
-        row |= {"purity": purity, "recall": recall, "estimated_noise": fit["estimated_noise"]}
-        rows.append(row | {"true_noise": int((~correct).sum()) / len(correct)})
+        rows.append(
+            {
+                "task": task,
+                "images": len(clean),
+                "kept": int(clean.sum()),
+                "purity": purity,
+                "recall": recall,
+                "estimated_noise": fit["estimated_noise"],
+                "true_noise": int((~correct).sum()) / len(correct),
+            }
+        )
         labels, confidence = run.load(task, "labels.npy"), run.load(task, "confidence.npy")
         for k, label in enumerate(run.classes(task)):
             own, mixture = labels == label, fit["mixtures"][k] if fit["mixtures"] else None
@@ -108,8 +119,8 @@ def report_filter(run: Run, tasks: list[int]) -> dict[str, Any]:
     if not rows:
         return {}
     figures.save(figures.confidence(panels), run.work / "confidence.png")
-    table = [[*[*row.values()][:5], *(f"{x:.3f}" for x in [*row.values()][5:])] for row in rows]
-    print_table("Table 6: the filter", [name.replace("_", " ") for name in rows[0]], table)
+    header = [name.replace("_", " ") for name in rows[0]]
+    print_table("Table 6: the filter", header, [list(row.values()) for row in rows])
     means = {f"filter_{name}": mean(row[name] for row in rows) for name in ["purity", "recall"]}
     return {"filter": rows, **means}
 
@@ -158,7 +169,7 @@ def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
     names = [run.info["class_names"][label] for label in seen]
     per_class = [percent(predicted[true == label] == label) for label in seen]
     confusion = figures.confusion(
-        *(common.positions(y, seen) for y in (true, predicted)), names, split
+        common.positions(true, seen), common.positions(predicted, seen), names, split
     )
     figures.save(confusion, run.work / "confusion.png")
     figures.save(figures.accuracy(matrix, averages, split), run.work / "accuracy.png")
@@ -166,8 +177,8 @@ def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
     header = ["after task", "mean", *(f"task {t + 1}" for t in range(len(matrix)))]
     table = [[t + 1, averages[t], *row] for t, row in enumerate(matrix)]
     print_table(f"Table 3: {split} accuracy", header, table)
-    table = [[label, per_class[k], names[k]] for k, label in enumerate(seen)]
-    print_table(f"Each class after task {tasks[-1]}", ["class", "accuracy", ""], table)
+    rows = [[label, figures.short(names[k]), per_class[k]] for k, label in enumerate(seen)]
+    print_table(f"Each class after task {tasks[-1]}", ["class", "name", "accuracy"], rows)
     results = {
         "accuracy_matrix": matrix,
         "per_class_accuracy": dict(zip(seen, per_class, strict=True)),
@@ -189,9 +200,10 @@ def paper_figures(run: Run) -> dict[str, Any]:
 
 def main(run: Run) -> None:
     split = run.args.split or "test"
-    if run.current(1) != list(run.tasks) and not run.current(2):
+    finished = run.finished()
+    if not finished:
         raise Refusal(f"stage 01 did not finish in {run.work}: run it again")
-    done = {stage: run.current(stage) for stage in (2, 3, 4)}
+    done = {stage: [t for t in run.tasks if (stage, t) in finished] for stage in (2, 3, 4)}
     if any(tasks != list(run.tasks) for tasks in done.values()):
         run.remove(set())  # the last report may show work that an edit has outdated
     results = {name: run.info[name] for name in ["dataset", "noise", "settings", "versions"]}

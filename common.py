@@ -6,7 +6,7 @@ copied into another project as it is.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -56,7 +56,8 @@ class Block(nn.Module):
         super().__init__()
         self.first = conv_bn(inputs, outputs, 3, stride)
         self.second = conv_bn(outputs, outputs, 3, 1)
-        nn.init.zeros_(self.second[1].weight)  # starting as its shortcut, it learns sooner
+        # Starting as its shortcut alone, a block learns sooner.
+        nn.init.zeros_(self.second.get_parameter("1.weight"))
         self.shortcut = nn.Identity() if stride == 1 else conv_bn(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -78,7 +79,7 @@ class ResNet18(nn.Module):
         for _ in range(3):
             layers += [Block(width, 2 * width, 2), Block(2 * width, 2 * width, 1)]
             width *= 2
-        self.body = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.body = nn.Sequential(*layers).to(memory_format=torch.channels_last)
         self.head = nn.Linear(width, outputs)
 
     def checkpoint(self, classes: list[int], **more: Any) -> dict[str, Any]:
@@ -162,14 +163,14 @@ def augment(images: Tensor, any_orientation: bool) -> Tensor:
 # ---- Training and prediction ----
 
 
-def batches(pool: Tensor, batch_size: int, steps: int) -> Iterator[Tensor]:
-    """Full batches of the indices in pool, reshuffled at each pass.
+def batches(pool: Tensor, batch_size: int, steps: int) -> Tensor:
+    """A row of indices from pool for each step, reshuffled at each pass.
 
     Passes run into one another, so that every step has the same shape and no sample is dropped.
     """
     passes = math.ceil(steps * batch_size / len(pool))
     order = torch.cat([torch.randperm(len(pool), device=pool.device) for _ in range(passes)])
-    return iter(pool[order[: steps * batch_size]].view(steps, batch_size))
+    return pool[order[: steps * batch_size]].view(steps, batch_size)
 
 
 class Trainer:
@@ -189,7 +190,7 @@ class Trainer:
         self.optimiser.zero_grad()
 
     def step(self, loss: Tensor) -> None:
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         progress = (self.done + 0.5) / self.steps
         self.update(self.lr * min(progress / 0.1, (1 - progress) / 0.9))
         self.done += 1
@@ -204,7 +205,7 @@ class Trainer:
 
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Push a matrix's singular values toward 1, by three of Muon's Newton-Schulz steps."""
-    x = matrix / (matrix.norm() + 1e-7)
+    x: Tensor = matrix / (matrix.norm() + 1e-7)
     for _ in range(3):
         gram = x @ x.T
         x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -49,7 +49,7 @@ DEFAULTS: dict[str, Any] = {
     "method": "dscnl",
     "seed": 0,
     "noise_type": "symmetric",
-    "no_filter": False,
+    "filter": True,
     "memory": 500,
     "beta": 1.0,
 }
@@ -115,7 +115,7 @@ SETTINGS = {
     "tasks": option([1], "classes in each task, such as 2,2,3 (pairs)", type=integers),
     "noise_type": option([1], "how labels flip (symmetric)", choices=["symmetric", "pair"]),
     "any_orientation": option([1], 'the images have no "up"', action="store_true"),
-    "no_filter": option([2], "keep every sample", action="store_true"),
+    "filter": option([2], "--no-filter keeps all", action=argparse.BooleanOptionalAction),
     "expert_epochs": option([2], "the expert's epochs on all labels (preset)", type=number(int, 1)),
     "expert_lr": option([2], "the expert's learning rate (preset)", type=number(float, 1e-9)),
     "expert_batch_size": option([2], "the expert's batch (preset)", type=number(int, 4, 65536)),
@@ -161,9 +161,13 @@ def default_work(args: argparse.Namespace) -> Path:
     name = source.resolve().stem if source.exists() else source.name.lower()
     words = [name, f"{args.noise:g}"]
     for setting, value in given(args).items():
-        text = ".".join(map(str, value)) if isinstance(value, list) else value
-        label = "" if isinstance(value, str) else setting.replace("_", "-")
-        words.append(label if value is True else f"{label}{text}")
+        label = setting.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(label if value else f"no-{label}")
+        elif isinstance(value, list):
+            words.append(label + ".".join(map(str, value)))
+        else:
+            words.append(value if isinstance(value, str) else f"{label}{value}")
     return Path("runs", "-".join(words))
 
 

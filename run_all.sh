@@ -24,7 +24,7 @@ if [[ -z ${PYTHON:-} ]]; then
 fi
 
 if [[ ${1:-} == test ]]; then
-    exec "$PYTHON" -m pytest "$here/tests" "${@:2}"
+    PYTHONPATH=$here exec "$PYTHON" -m pytest "$here/tests" "${@:2}"
 fi
 for word in "$@"; do
     [[ $word == -h || $word == --help ]] && exec "$PYTHON" "$here/01_make_noisy.py" --run-all --help

@@ -16,7 +16,7 @@ from workdir import Refusal, md5
 
 MEDMNIST_SIZES = [28, 64, 128, 224]
 NO_UP = {"bloodmnist", "pathmnist", "dermamnist", "tissuemnist"}  # cells, tissue and skin
-MAX_CLASSES = 10_000
+MAX_CLASSES = 1000
 
 Split = tuple[np.ndarray, np.ndarray]  # images, and int64 labels (N,) from 0
 
@@ -68,7 +68,7 @@ def read_split(path: Path, file: np.lib.npyio.NpzFile, split: str) -> Split:
 
 def load_npz(path: Path) -> Dataset:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with path.open("rb") as raw, np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
             names = ["train", "test"] + ["val"] * ("val_images" in file or "val_labels" in file)
             splits = {split: read_split(path, file, split) for split in names}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
@@ -79,8 +79,8 @@ def load_npz(path: Path) -> Dataset:
     if not 2 <= len(ids) <= MAX_CLASSES:
         raise Refusal(f"{path} has {len(ids)} training classes: give it 2 to {MAX_CLASSES:,}")
     for split, (images, labels) in splits.items():
-        for label in np.setdiff1d(labels, ids):
-            raise Refusal(f"class {label} of {split}_labels has no training image in {path}")
+        if strays := np.setdiff1d(labels, ids).tolist():
+            raise Refusal(f"{split} class {strays[0]} has no training image in {path}: add some")
         if images.shape[3] != splits["train"][0].shape[3]:
             raise Refusal(f"{path} mixes grey and RGB splits: save them all alike")
         splits[split] = images, np.searchsorted(ids, labels)
@@ -127,7 +127,7 @@ def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
     usable = [flag for flag in sets if "3d" not in flag and "multi-label" not in sets[flag]["task"]]
     short = name.lower().replace("mnist", "")
     flag = next((flag for flag in sets if flag.replace("mnist", "") == short), None)
-    if flag not in usable:
+    if flag is None or flag not in usable:
         kind = "a 3D set" if "3d" in short else "a multi-label set"
         choices = ", ".join(flag.removesuffix("mnist") for flag in usable)
         raise Refusal(

@@ -47,6 +47,8 @@ NEEDS = {1: [], 2: [(1, 0)], 3: [(2, 0), (3, 1)], 4: [(2, 0), (3, 0), (3, 1), (4
 RESULTS = {"test": "results.json", "val": "results_val.json"}
 FIGURES = ["confidence.png", "memory.png", "accuracy.png", "confusion.png"]
 
+Step = tuple[int, int]  # a stage and a task
+
 
 class Refusal(Exception):
     """Bad input. The message names the cause and the way out."""
@@ -58,6 +60,10 @@ def md5(path: Path) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def stamp(stage: int, task: int) -> str:
+    return f"stage{stage} task{task}"
 
 
 def partial_name(path: Path) -> Path:
@@ -125,10 +131,10 @@ def lock(work: Path) -> BinaryIO:
     return file
 
 
-def read_run(work: Path) -> dict[str, Any]:
+def read_run(work: Path, advice: str = "stage 01 makes one") -> dict[str, Any]:
     info = load(work / "run.json") if (work / "run.json").exists() else None
     if not isinstance(info, dict) or info.get("program") != "dscnl":
-        raise Refusal(f"{work} is not a dscnl working directory: {options.STAGES[1]} makes one")
+        raise Refusal(f"{work} is not a dscnl working directory: {advice}")
     if info["format"] > FORMAT:
         raise Refusal(f"{work} was written by a later release: upgrade dscnl")
     return info
@@ -137,13 +143,12 @@ def read_run(work: Path) -> dict[str, Any]:
 @contextmanager
 def claim(work: Path) -> Iterator[dict[str, Any] | None]:
     """Make and lock a directory for stage 01. Gives the run.json that it holds, if any."""
-    work.mkdir(parents=True, exist_ok=True)
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refusal(f"cannot make {work} ({error.strerror}): choose another --work") from error
     if any(not path.name.startswith(".") for path in work.iterdir()):
-        try:
-            read_run(work)
-        except Refusal as error:
-            cause = str(error).rpartition(": ")[0]
-            raise Refusal(f"{cause}, and is not empty: choose another --work") from error
+        read_run(work, advice="it is not empty, so choose another --work")
     with lock(work):
         yield read_run(work) if (work / "run.json").exists() else None
 
@@ -189,11 +194,18 @@ class Run:
             images[count:] = extra
         return images
 
+    def labels(self, task: int) -> Tensor:
+        """labels.npy, checked, because people correct it."""
+        labels: Tensor = self.load(task, "labels.npy")
+        if labels.ndim != 1 or set(labels.tolist()) != set(self.classes(task)):
+            path = self.path(task, "labels.npy")
+            raise Refusal(f"{path} must hold one label an image, using just {self.classes(task)}")
+        return labels.long()
+
     def clean(self, task: int) -> Tensor:
         """clean.npy, checked, because people edit it."""
         clean: Tensor = self.load(task, "clean.npy")
-        labels = self.load(task, "labels.npy")
-        path = self.path(task, "clean.npy")
+        labels, path = self.labels(task), self.path(task, "clean.npy")
         if clean.shape != labels.shape or not (clean == clean.bool()).all():
             raise Refusal(f"{path} must hold {len(labels)} True or False values, one an image")
         if len(labels[clean.bool()].unique()) < len(labels.unique()):
@@ -213,7 +225,10 @@ class Run:
 
     # ---- What is current ----
 
-    def sources(self, stage: int, task: int) -> list[tuple[int, int]]:
+    def steps(self) -> list[Step]:
+        return [(stage, task) for stage in NEEDS for task in self.tasks]
+
+    def sources(self, stage: int, task: int) -> list[Step]:
         return [(source, task - back) for source, back in NEEDS[stage] if task > back]
 
     def marker(self, stage: int, task: int) -> Path:
@@ -223,37 +238,37 @@ class Run:
         paths = [self.marker(*source) for source in self.sources(stage, task)]
         return {f"{path.parent.name}/{path.name}": md5(path) for path in paths if path.exists()}
 
-    def current(self, stage: int) -> list[int]:
-        """The tasks that are finished with a stage, and whose inputs have not changed since."""
-        stale: set[tuple[int, int]] = set()
-        for step in [(s, task) for s in range(1, stage + 1) for task in self.tasks]:
-            read = self.info["read"].get(f"stage{step[0]} task{step[1]}", {})
+    def finished(self) -> set[Step]:
+        """The steps whose outputs exist, and whose inputs have not changed since."""
+        steps, stale = self.steps(), set[Step]()
+        for step in steps:
+            read = self.info["read"].get(stamp(*step), {})
             # An input that is gone has not changed: people delete a finished task's files.
             changed = any(read.get(name, now) != now for name, now in self.checksums(*step).items())
             if changed or stale.intersection(self.sources(*step)):
                 stale.add(step)
-        return [t for t in self.tasks if self.marker(stage, t).exists() and (stage, t) not in stale]
+        return {step for step in steps if step not in stale and self.marker(*step).exists()}
 
-    def remove(self, steps: set[tuple[int, int]]) -> None:
-        """Delete the reports, then the outputs of these (stage, task) pairs, dependants first."""
+    def remove(self, steps: set[Step]) -> None:
+        """Delete the reports, then the outputs of these steps, dependants first."""
         paths = [self.work / name for name in [*RESULTS.values(), *FIGURES]]
         for stage, task in sorted(steps | {(5, task) for task in self.tasks}, reverse=True):
             paths += [self.path(task, name) for name in OUTPUTS[stage].split()]
-            self.info["read"].pop(f"stage{stage} task{task}", None)
+            self.info["read"].pop(stamp(stage, task), None)
         for path in paths:
             path.unlink(missing_ok=True)
             partial_name(path).unlink(missing_ok=True)
 
     def clear(self) -> None:
         """Delete every stage's outputs. Any file that the user put here stays."""
-        self.remove({(stage, task) for stage in NEEDS for task in self.tasks})
+        self.remove(set(self.steps()))
         for task in self.tasks:
             with suppress(OSError):
                 self.path(task, "").rmdir()
 
-    def dependants(self, stage: int, tasks: list[int]) -> set[tuple[int, int]]:
+    def dependants(self, stage: int, tasks: list[int]) -> set[Step]:
         steps = {(stage, task) for task in tasks}
-        for step in [(s, task) for s in range(stage, 5) for task in self.tasks]:
+        for step in self.steps():
             if steps.intersection(self.sources(*step)):
                 steps.add(step)
         return steps
@@ -276,40 +291,41 @@ class Run:
         self.info["chosen"] |= changes
         method = changes.get("method", self.settings["method"])
         self.settings |= options.defaults(self.settings["preset"], method) | self.info["chosen"]
-        check_memory(self.settings["memory"], len(self.info["class_names"]))
+        check_settings(self.settings, len(self.info["class_names"]))
         return bool(changes)
+
+    def check_inputs(self, stage: int, tasks: list[int], finished: set[Step]) -> None:
+        """Refuse, before anything is removed, work that could not be seen through."""
+        outdated = self.dependants(stage, tasks)
+        for later, task in sorted(outdated):
+            needed = task in tasks or self.marker(later, task).exists()
+            if needed and not self.has(task, "images.npy"):
+                raise Refusal(
+                    f"task {task} cannot be computed without {self.path(task, 'images.npy')}: "
+                    "restore that file, or run stage 01"
+                )
+        needs = {source for task in tasks for source in self.sources(stage, task)}
+        if missing := needs - finished - outdated:
+            source, task = min(missing)
+            state = "is out of date" if self.marker(source, task).exists() else "has not run"
+            first = options.STAGES[1] if source == 1 else self.command(source)
+            raise Refusal(f"stage {source:02} {state} for task {task}: first run {first}")
 
     def todo(self, stage: int) -> Iterator[int]:
         """The tasks that a stage must now compute, each seeded on its own."""
         check_task(self.args.task, len(self.tasks))
-        changed = self.change_settings(stage)
-        tasks = [self.args.task] if self.args.task else list(self.tasks)
-        finished = self.current(stage)
-        for task in set(tasks) & set(finished):
+        changed, finished, tasks = self.change_settings(stage), self.finished(), []
+        for task in [self.args.task] if self.args.task else self.tasks:
             gone = not (changed or self.args.task or self.has(task, "images.npy"))
-            if self.args.run_all or gone:
+            if (stage, task) in finished and (self.args.run_all or gone):
                 print(f"task {task}: {'its images are gone, so kept' if gone else 'already done'}")
-                tasks.remove(task)
-
-        outdated = self.dependants(stage, tasks)
-        for later, task in sorted(outdated):
-            needed = task in tasks or self.marker(later, task).exists()
-            if needed and not self.has(task, "images.npy") and self.has(task, "labels.npy"):
-                raise Refusal(
-                    f"task {task} cannot be recomputed without {self.path(task, 'images.npy')}: "
-                    "restore that file, or start a new run"
-                )
-        ready = {source: self.current(source) for source in range(1, stage + 1)}
-        for source, task in sorted({s for t in tasks for s in self.sources(stage, t)}):
-            if task not in ready[source] and (source, task) not in outdated:
-                state = "is out of date" if self.marker(source, task).exists() else "has not run"
-                first = options.STAGES[1] if source == 1 else self.command(source)
-                raise Refusal(f"stage {source:02} {state} for task {task}: first run {first}")
-
+            else:
+                tasks.append(task)
+        self.check_inputs(stage, tasks, finished)
         if tasks:
-            self.remove(outdated)
+            self.remove(self.dependants(stage, tasks))
         for task in tasks:
-            self.info["read"][f"stage{stage} task{task}"] = self.checksums(stage, task)
+            self.info["read"][stamp(stage, task)] = self.checksums(stage, task)
             self.info["read"] = dict(sorted(self.info["read"].items()))  # the same by any route
             save(self.work / "run.json", self.info)
             seed = np.random.SeedSequence([self.settings["seed"], stage, task])
@@ -319,14 +335,14 @@ class Run:
 
     def print_next(self, stage: int) -> None:
         if not self.args.run_all:
-            task = getattr(self.args, "task", None)
-            print(
-                f"Next: {self.command(stage + 1)}", *(["--task", task] * bool(task and stage < 4))
-            )
+            alone = f" --task {self.args.task}" if stage in (2, 3) and self.args.task else ""
+            print(f"Next: {self.command(stage + 1)}{alone}")
 
 
-def check_memory(memory: int, classes: int) -> None:
-    if memory < classes:
+def check_settings(settings: dict[str, Any], classes: int) -> None:
+    if settings["method"] == "plus" and settings["beta"] != options.DEFAULTS["beta"]:
+        raise Refusal("plus has no Mixup for --beta to weigh: use --method dscnl, or --beta 1")
+    if (memory := settings["memory"]) < classes:
         raise Refusal(f"a memory of {memory} cannot hold {classes} classes: raise --memory")
 
 

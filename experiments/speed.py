@@ -59,30 +59,34 @@ def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float]:
     return seconds, float(output.split()[-1])
 
 
-def our_rates(run: workdir.Run) -> tuple[float, float]:
-    """Images a second through stage 04's training loop, and through its network's step alone."""
+def our_rates(run: workdir.Run) -> tuple[float, float, float]:
+    """Images a second in stage 04's loop, in its steps alone, and in bare forward and backward."""
     images, recipe = run.images(1), run.recipe()
     labels = common.positions(run.load(1, "labels.npy"), run.classes(1)).to(run.device)
     model = common.ResNet18(len(run.classes(1)), images.shape[3], run.settings["slim"])
     model, pool = model.to(run.device), torch.arange(len(labels), device=run.device)
     batch = 2 * recipe.batch_size  # with its Mixup twins, as Avalanche's is with its replay half
-    recipe = replace(recipe, epochs=math.ceil(100 / recipe.epoch_steps(len(pool))))
+    recipe = replace(recipe, epochs=math.ceil(50 / recipe.epoch_steps(len(pool))))
 
     start = time.perf_counter()
     steps = import_module("04_replay_train").soft_replay(model, images, labels, pool, recipe)
     ours = steps * batch / (time.perf_counter() - start)  # the last step waits for the GPU
 
-    rows = next(common.batches(pool, batch, 1))
+    rows = common.batches(pool, batch, 1)[0]
     x, y = common.to_float(images[rows]), labels[rows]
-    optimiser = torch.optim.AdamW(model.parameters(), fused=True)
+    trainer = common.MuonTrainer(model, recipe.lr, steps, "bare")
+    start = time.perf_counter()
+    for _ in range(steps):
+        trainer.step(F.cross_entropy(model(x), y))
+    step = steps * batch / (time.perf_counter() - start)
+
     start = time.perf_counter()
     for _ in range(steps):
         loss = F.cross_entropy(model(x), y)
         loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        model.zero_grad()
     loss.item()
-    return ours, steps * batch / (time.perf_counter() - start)
+    return ours, step, steps * batch / (time.perf_counter() - start)
 
 
 def main() -> None:
@@ -103,12 +107,11 @@ def main() -> None:
         run = workdir.Run(argparse.Namespace(work=work, device=None), workdir.read_run(work))
         before = [our_rates(run) for _ in range(ROUNDS)]
         seconds, peer = time_peer(work, PEER_EPOCHS, workers)
-        ours, bare = torch.tensor(before + [our_rates(run) for _ in range(ROUNDS)]).mean(0)
-    print(
-        f"Avalanche, {PEER_EPOCHS} epochs a task: {seconds:.1f} s; ours {total / seconds:.2f}x that"
-    )
-    print(f"images a second: stage 04 {ours:.0f}, Avalanche {peer:.0f}, bare step {bare:.0f}")
-    print(f"stage 04 runs at {ours / peer:.2f}x Avalanche and {ours / bare:.0%} of the bare step")
+        ours, step, bare = torch.tensor(before + [our_rates(run) for _ in range(ROUNDS)]).mean(0)
+    print(f"Avalanche, {PEER_EPOCHS} epochs a task: {seconds:.1f} s; ours {total / seconds:.2f}x")
+    print(f"stage 04: {ours:.0f} images a second")
+    for name, rate in ("Avalanche", peer), ("the step alone", step), ("forward-backward", bare):
+        print(f"{name}: {rate:.0f}; stage 04 runs at {ours / rate:.2f}x that")
 
 
 if __name__ == "__main__":

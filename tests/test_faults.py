@@ -70,8 +70,8 @@ def test_settings_cannot_be_mixed(work, capsys, words, advice):
 def test_what_cannot_be_recomputed_is_kept(work, same_run, capsys):
     (work / "task1/images.npy").unlink()
     before = files(work)
-    assert "cannot be recomputed" in refusal(capsys, 4, work, "--epochs", 1)
-    assert "cannot be recomputed" in refusal(capsys, 2, work, "--task", 1)
+    assert "cannot be computed" in refusal(capsys, 4, work, "--epochs", 1)
+    assert "cannot be computed" in refusal(capsys, 2, work, "--task", 1)
     for number in 2, 3, 4, 5:
         stage(number, work)
     assert files(work) == before
@@ -146,3 +146,5 @@ def test_damaged_files_are_named(work, capsys):
     assert "True or False" in refusal(capsys, 3, work)
     (work / "task1/clean.npy").write_bytes(b"")
     assert "clean.npy is damaged" in refusal(capsys, 3, work)
+    np.save(work / "task1/labels.npy", np.load(work / "task1/labels.npy") + 1)
+    assert "using just [0, 1]" in refusal(capsys, 2, work)

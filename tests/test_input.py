@@ -35,6 +35,7 @@ def elsewhere(tmp_path, monkeypatch):
         ("digits 0.3 --class-order 0,1,1", "each class from 0 to 9"),
         ("digits 0.3 --tasks 5,4", "add up to 10"),
         ("digits 0.3 --epochs 0", "at least 1"),
+        ("digits 0.3 --method plus --beta 0", "no Mixup"),
         ("digits 0.3 --epoch 3", "unrecognized"),
         ("digits 0.3 --device cuda", "--device cpu"),
         ("--run-all digits 0.3 --task 6", "from 1 to 5"),

@@ -12,7 +12,9 @@ import time
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, ROOT, files, run_all, stage, toy_arrays
+from conftest import QUICK, ROOT, files, module, run_all, stage, toy_arrays
+
+import common
 
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable}
 
@@ -133,3 +135,37 @@ def test_the_wheel_works_outside_the_checkout(work, tmp_path):
     dscnl = [sys.executable, "-c", "from dscnl.launcher import main; main()"]
     assert "--memory" in subprocess.check_output([*dscnl, "--help"], cwd=site, text=True)
     assert "Next: dscnl 04" in subprocess.check_output([*dscnl, "03", work], cwd=site, text=True)
+
+
+@pytest.mark.skipif(not (ROOT / "experiments").exists(), reason="needs a checkout")
+def test_the_ablation_scores_a_copy(finished, tmp_path, monkeypatch, capsys):
+    from experiments import ablate_plus
+
+    before = files(finished["plus"])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["ablate_plus", str(finished["plus"])])
+    ablate_plus.main()
+    scores = re.findall(r"test FAA (\S+)", capsys.readouterr().out)
+    assert len(scores) == 4 and scores[0] == f"{results(finished['plus'])['faa']:.1f}"
+    assert files(finished["plus"]) == before
+
+
+@pytest.mark.parametrize("method", ["dscnl", "plus"])
+def test_a_class_of_one_image_and_a_task_without_test_images(tmp_path, method):
+    arrays = toy_arrays()
+    keep = {"train": (arrays["train_labels"][:, 0] != 3) | (np.arange(320) == 3)}
+    keep |= {split: arrays[f"{split}_labels"][:, 0] < 2 for split in ("val", "test")}
+    np.savez(tmp_path / "few.npz", **{k: a[keep[k.split("_")[0]]] for k, a in arrays.items()})
+    run_all(tmp_path / "few.npz", 0, *QUICK, "--method", method, "--work", tmp_path / "work")
+    memory = torch.load(tmp_path / "work/task2/memory.pt", weights_only=True)
+    assert memory["labels"].bincount().tolist() == [5, 5, 5, 1]
+    assert results(tmp_path / "work")["accuracy_matrix"][1][1] is None
+
+
+def test_plus_falls_back_when_its_expert_learns_labels_by_heart():
+    torch.manual_seed(0)
+    images, labels = torch.randint(256, (40, 16, 16, 3), dtype=torch.uint8), torch.arange(40) % 2
+    recipe = common.Recipe(epochs=8, batch_size=96)
+    selection = module(2).plus_filter(images, labels, common.ResNet18, recipe)
+    assert selection.mixtures and selection.clean.sum() < 40
+    assert torch.equal(selection.beliefs.argmax(1) == labels, selection.clean)
