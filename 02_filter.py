@@ -30,7 +30,7 @@ ROUND_LR = 0.02  # of the warm-up's: at more, the expert grows sure of outsiders
 MIN_SHARE = 0.2  # of each class is kept, however noisy it looks
 
 FLIP = 0.1  # plus: the chance that its expert allows for a wrong label on one of its own classes
-DECOY_WEIGHT = 3.3  # plus: 2 would break even, had the expert not seen the labels
+DECOY_WEIGHT = 3.6  # plus: 2 would break even, had the expert not seen the labels
 LOPSIDED = 1.6  # plus: outsiders with one label outnumber those with another by less than this
 MEMORISED = 0.06  # plus: a late fall in the expert's miss rate that means learning by heart
 
@@ -198,21 +198,28 @@ def decoy_cut(score: Tensor, labelled: Tensor, decoy_weight: float) -> Tensor:
     return (score[last] + score[last + 1]) / 2 if last + 1 < len(score) else score[last] - 1
 
 
+def margins_over_cuts(scores: Tensor, labels: Tensor, decoy_weight: float) -> Tensor:
+    classes = scores.shape[1]
+    weight = decoy_weight / (classes - 1)
+    cuts = [decoy_cut(scores[:, k], labels == k, weight) for k in range(classes)]
+    return scores - torch.stack(cuts)
+
+
 def beliefs_from(probabilities: Tensor, labels: Tensor) -> Tensor:
     """P(true class | image, given label), over the task's classes and then "outsider"."""
     classes = probabilities.shape[1] - 1
     scores = probabilities[:, :classes].logit(1e-7)
+    # Some decoys are the class's own flipped images, so more flips call for a gentler cut.
+    weight = DECOY_WEIGHT / (1 + flip_odds(probabilities, labels, classes)) ** 3
+    margins = margins_over_cuts(scores, labels, weight)
+    # Outsiders carry every label alike. If these do not, a real class has been taken for them,
+    # as under pair noise. Then a class is believed, firmly, wherever its label leads.
+    outsiders = labels[(margins < 0).all(1)].bincount(minlength=classes)
+    if outsiders.max() > LOPSIDED * outsiders.min():
+        margins = margins_over_cuts(scores, labels, 1)
+        margins = margins + 6 * margins.sign()
     prior = torch.where(F.one_hot(labels, classes).bool(), 1.0, FLIP / (1 - FLIP))
-    # Some decoys are the class's own flipped images, and the more flips, the more of them.
-    strict = DECOY_WEIGHT / (1 + flip_odds(probabilities, labels, classes)) ** 2
-    for weight in strict / (classes - 1), 1 / (classes - 1):
-        cuts = torch.stack([decoy_cut(scores[:, k], labels == k, weight) for k in range(classes)])
-        # Outsiders carry every label alike. If these do not, the strict cut has taken a real
-        # class for them, as under pair noise: keep a label wherever it leads.
-        outsiders = labels[(scores < cuts).all(1)].bincount(minlength=classes)
-        if outsiders.max() <= LOPSIDED * outsiders.min():
-            break
-    return F.pad(scores - cuts + prior.log(), (0, 1)).softmax(1)
+    return F.pad(margins + prior.log(), (0, 1)).softmax(1)
 
 
 def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe) -> Selection:

@@ -140,38 +140,49 @@ def balanced_replay(
     return steps
 
 
+def plus_targets(
+    run: workdir.Run, task: int, images: Tensor, labels: Tensor, previous: ResNet18 | None
+) -> Tensor:
+    """Soft labels for the task's images, and the memory's labels as they are."""
+    targets = F.one_hot(labels, len(run.seen(task)) + 1).float()
+    if run.settings["filter"]:
+        given = common.positions(run.labels(task), run.classes(task))
+        beliefs = obey(run.load(task, "beliefs.npy"), given, run.clean(task)).to(run.device)
+        if previous is not None:
+            opinion = common.probabilities(previous, images[: len(given)], run.recipe().turns)
+            beliefs = relabel(beliefs, opinion)
+        targets[: len(given)] = beliefs
+    return targets
+
+
 def train_task(run: workdir.Run, task: int) -> None:
     seen, own, recipe = run.seen(task), run.classes(task), run.recipe()
-    plus, old = run.settings["method"] == "plus", len(seen) - len(own)
+    plus = run.settings["method"] == "plus"
     given, clean = run.labels(task), run.clean(task)
     if task == 1:
-        images, labels, previous = run.images(task), given, None
+        images, labels, previous, prior = run.images(task), given, None, []
         model = ResNet18(len(seen) + plus, images.shape[3], run.settings["slim"]).to(run.device)
     else:
-        memory = run.load(task - 1, "memory.pt")
+        memory, checkpoint = run.load(task - 1, "memory.pt"), run.load(task - 1, "model.pt")
         images = run.images(task, extra=memory["images"])
-        labels = torch.cat([given, memory["labels"]])
-        previous = ResNet18.restore(run.load(task - 1, "model.pt")).to(run.device).eval()
-        model = grow(previous, old, len(seen) + plus)
+        labels, prior = torch.cat([given, memory["labels"]]), checkpoint["prior"]
+        previous = ResNet18.restore(checkpoint).to(run.device).eval()
+        model = grow(previous, len(seen) - len(own), len(seen) + plus)
     labels, stored = common.positions(labels, seen).to(run.device), len(labels) - len(given)
 
     start = time.perf_counter()
     if plus:
-        targets = F.one_hot(labels, len(seen) + 1).float()
-        if run.settings["filter"]:
-            beliefs = obey(run.load(task, "beliefs.npy"), common.positions(given, own), clean)
-            beliefs = beliefs.to(run.device)
-            if previous is not None:
-                opinion = common.probabilities(previous, images[: len(given)], recipe.turns)
-                beliefs = relabel(beliefs, opinion)
-            targets[: len(given)] = beliefs
+        targets = plus_targets(run, task, images, labels, previous)
         steps = balanced_replay(model, previous, images, targets, stored, recipe)
+        # Its head favours no class, so predictions weigh in how common each class has been.
+        prior, turns = prior + [int((given[clean] == label).sum()) for label in own], recipe.turns
     else:
         pool = F.pad(clean, (0, stored), value=True).nonzero()[:, 0].to(run.device)
         steps = soft_replay(model, images, labels, pool, recipe, run.settings["beta"])
+        prior, turns = [1] * len(seen), 1
     seconds = time.perf_counter() - start
 
-    run.save(task, "model.pt", model.checkpoint(seen, turns=recipe.turns if plus else 1))
+    run.save(task, "model.pt", model.checkpoint(seen, prior=prior, turns=turns))
     print(f"task {task}: {len(seen)} classes, {steps} steps in {seconds:.1f} s")
 
 

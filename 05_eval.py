@@ -16,7 +16,6 @@ from torch import Tensor
 import common
 import figures
 import workdir
-from common import ResNet18
 from workdir import Refusal, Run
 
 # The paper's figures by noise rate, for memory 500: FAA from Tables 2 and 4, purity from Table 6.
@@ -57,15 +56,6 @@ def forgetting(matrix: list[list[Percent]]) -> Percent:
         if final is not None:
             drops.append(max(row[task] or 0 for row in matrix[task:-1]) - final)
     return mean(drops)
-
-
-def classify(checkpoint: dict[str, Any], images: Tensor) -> Tensor:
-    """A class id for each image, out of all the classes seen. No task id is given."""
-    if not len(images):
-        return torch.empty(0, dtype=torch.int64)
-    model, classes = ResNet18.restore(checkpoint).to(images.device), checkpoint["classes"]
-    probabilities = common.probabilities(model, images, checkpoint["turns"])
-    return torch.tensor(classes)[probabilities[:, : len(classes)].argmax(1).cpu()]
 
 
 # ---- The report ----
@@ -157,7 +147,7 @@ def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
     for task in tasks:
         checkpoint = run.load(task, "model.pt")
         for t in (t for t in scored if t <= task):
-            predictions[t] = classify(checkpoint, run.images(t, f"{split}_images.npy"))
+            predictions[t] = common.classify(checkpoint, run.images(t, f"{split}_images.npy"))
             matrix[task - 1][t - 1] = percent(predictions[t] == labels[t])
 
     finished = tasks[-1] == run.tasks[-1]

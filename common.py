@@ -251,6 +251,15 @@ def probabilities(model: nn.Module, images: Tensor, turns: int = 1) -> Tensor:
     return torch.stack([predict(model, images, view).softmax(1) for view in views]).mean(0)
 
 
+def classify(checkpoint: dict[str, Any], images: Tensor) -> Tensor:
+    """A class id for each image, from a model.pt, out of all its classes. It needs no task id."""
+    if not len(images):
+        return torch.empty(0, dtype=torch.int64)
+    model, classes = ResNet18.restore(checkpoint).to(images.device), checkpoint["classes"]
+    scores = probabilities(model, images, checkpoint["turns"])[:, : len(classes)].cpu()
+    return torch.tensor(classes)[(scores * torch.tensor(checkpoint["prior"])).argmax(1)]
+
+
 def positions(labels: Tensor, classes: list[int]) -> Tensor:
     """Turn the dataset's class ids into positions in classes, as a head numbers them."""
     lookup = labels.new_full((max(classes) + 1,), -1)

@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import common
 import workdir
 
 replay, evaluate = import_module("04_replay_train"), import_module("05_eval")
@@ -45,7 +46,7 @@ def report(name: str, run: workdir.Run) -> None:
     checkpoint, cells = run.load(run.tasks[-1], "model.pt"), []
     for split in "val", "test":
         hits = [
-            evaluate.classify(checkpoint, run.images(task, f"{split}_images.npy"))
+            common.classify(checkpoint, run.images(task, f"{split}_images.npy"))
             == run.load(task, f"{split}_labels.npy")
             for task in run.tasks
         ]

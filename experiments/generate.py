@@ -1,6 +1,6 @@
 """Write an .npz of PathMNIST's shape, to measure time and memory. Its images are not tissue.
 
-    python -m experiments.generate big.npz --images 89996 --size 128
+python -m experiments.generate big.npz --images 89996 --size 128
 """
 
 import argparse

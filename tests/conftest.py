@@ -13,7 +13,7 @@ import options
 ROOT = Path(__file__).resolve().parent.parent
 QUICK = ["--preset", "small", "--device", "cpu", "--size", "8", "--batch-size", "96"]
 QUICK += ["--expert-batch-size", "96"]
-QUICK += ["--epochs", "2", "--expert-epochs", "2", "--memory", "20"]
+QUICK += ["--epochs", "4", "--expert-epochs", "2", "--memory", "20"]
 
 
 def module(stage):

@@ -48,3 +48,11 @@ def test_a_diverged_loss_stops_training(trainer_class):
     model = common.ResNet18(2)
     with pytest.raises(FloatingPointError, match="diverged"):
         trainer_class(model, 1e-3, 1, "model").step(model(torch.rand(2, 3, 8, 8)).sum() * torch.nan)
+
+
+def test_classify_weighs_in_the_prior_and_never_answers_with_the_spare_output():
+    model, images = common.ResNet18(3), torch.zeros(1, 8, 8, 3, dtype=torch.uint8)
+    model.head.weight.data.zero_()
+    model.head.bias.data = torch.tensor([0.2, 0.1, 0.7]).log()
+    for prior, expected in ([1, 1], 5), ([1, 3], 2):
+        assert common.classify(model.checkpoint([5, 2], prior=prior, turns=4), images) == expected

@@ -80,10 +80,13 @@ def test_decoy_cut_stops_where_decoys_outweigh_the_labels():
 
 
 def test_beliefs_reject_outsiders_and_correct_flips():
-    p, labels = blocks(
-        ([0.98, 0.001, 0.019], [9, 1]), ([0.001, 0.98, 0.019], [1, 9]), ([0.02, 0.02, 0.96], [1, 1])
-    )
-    assert torch.equal(sieve.beliefs_from(p, labels).argmax(1), p.argmax(1))
+    torch.manual_seed(0)
+    truth = torch.arange(3000) % 3  # 2 is an outsider
+    labels = torch.where(torch.rand(3000) < 0.05, 1 - truth, truth)
+    labels[truth == 2] = torch.randint(2, (1000,))
+    probabilities = (8 * torch.eye(3)[truth] + torch.randn(3000, 3)).softmax(1)
+    right = sieve.beliefs_from(probabilities, labels).argmax(1) == truth
+    assert right.float().mean() > 0.99 and right[labels != truth].float().mean() > 0.98
 
 
 def test_beliefs_keep_a_class_that_pair_noise_makes_look_like_outsiders():

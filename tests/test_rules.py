@@ -40,4 +40,11 @@ def test_the_memory_is_bounded_and_the_model_holds_no_samples(finished, method):
         assert {len(tensor) for tensor in memory.values()} == {20}
         assert memory["images"].untyped_storage().nbytes() == 20 * 8 * 8 * 3
         model = torch.load(folder / "model.pt", weights_only=True)
-        assert model["classes"] == seen and model.keys() == {"state", "shape", "classes", "turns"}
+        assert model["classes"] == seen and model.keys() == {
+            "state",
+            "shape",
+            "classes",
+            "prior",
+            "turns",
+        }
+        assert len(model["prior"]) == len(seen)
