@@ -317,7 +317,8 @@ class Run:
         changed, finished, tasks = self.change_settings(stage), self.finished(), []
         for task in [self.args.task] if self.args.task else self.tasks:
             gone = not (changed or self.args.task or self.has(task, "images.npy"))
-            if (stage, task) in finished and (self.args.run_all or gone):
+            stands = (stage, task) in finished - self.dependants(stage, tasks)
+            if stands and (self.args.run_all or gone):
                 print(f"task {task}: {'its images are gone, so kept' if gone else 'already done'}")
             else:
                 tasks.append(task)

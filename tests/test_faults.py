@@ -28,6 +28,14 @@ def test_repeating_a_finished_run_trains_nothing(work, same_run, monkeypatch):
     assert files(work) == before
 
 
+@pytest.mark.parametrize("name", ["clean.npy", "memory.pt", "model.pt"])
+def test_run_all_rebuilds_a_deleted_file_and_what_followed_it(work, same_run, name):
+    before = files(work)
+    (work / "task1" / name).unlink()
+    run_all(*same_run)
+    assert files(work) == before
+
+
 def test_an_edit_outdates_what_followed_it(work, same_run, capsys):
     before, clean = files(work), edit_clean(work, 2)
     stage(5, work)
