@@ -103,26 +103,27 @@ def write_images(run: Run, task: int, name: str, images: np.ndarray, rows: np.nd
             file.write(sources.resize(images[rows[start : start + workdir.CHUNK]], size).tobytes())
 
 
-def write_task(run: Run, task: int, data: Dataset, noisy: np.ndarray) -> None:
-    run.path(task, "").mkdir(exist_ok=True)
-    for split in data.splits.keys() - {"train"}:
-        images, labels = data.splits[split]
-        rows = np.flatnonzero(np.isin(labels, run.classes(task)))
-        write_images(run, task, f"{split}_images.npy", images, rows)
-        run.save(task, f"{split}_labels.npy", labels[rows])
+def write_tasks(run: Run, data: Dataset, noisy: np.ndarray) -> None:
     # Tasks are cut by the noisy label, so most wrong labels sit on images from other tasks.
-    images, labels = data.splits["train"]
-    rows = np.flatnonzero(np.isin(noisy, run.classes(task)))
-    write_images(run, task, "images.npy", images, rows)
-    if run.args.noise > 0:
-        run.save(task, "true_labels.npy", labels[rows])
-    run.save(task, "labels.npy", noisy[rows])
+    rows = {task: np.flatnonzero(np.isin(noisy, run.classes(task))) for task in run.tasks}
+    for task in run.tasks:
+        run.path(task, "").mkdir(exist_ok=True)
+        write_images(run, task, "images.npy", data.images("train"), rows[task])
+        if run.args.noise > 0:
+            run.save(task, "true_labels.npy", data.labels["train"][rows[task]])
+    for split in data.labels.keys() - {"train"}:
+        for task in run.tasks:
+            held_out = np.flatnonzero(np.isin(data.labels[split], run.classes(task)))
+            write_images(run, task, f"{split}_images.npy", data.images(split), held_out)
+            run.save(task, f"{split}_labels.npy", data.labels[split][held_out])
+    for task in run.tasks:
+        run.save(task, "labels.npy", noisy[rows[task]])  # last: it marks the task as finished
 
 
 def check_disk(run: Run, data: Dataset) -> None:
     """Say what the images will cost, and stop while the earlier files are still whole."""
-    pixels = run.settings["size"] ** 2
-    needed = sum(len(images) * pixels * images.shape[3] for images, _ in data.splits.values())
+    image_bytes = run.settings["size"] ** 2 * data.images("train").shape[3]
+    needed = image_bytes * sum(map(len, data.labels.values()))
     replaced = sum(path.stat().st_size for path in run.work.glob("task*/*images.npy"))
     free = shutil.disk_usage(run.work).free + replaced
     if needed > free:
@@ -151,7 +152,7 @@ def main() -> None:
     run = Run(args, describe(args, settings, data))
     workdir.check_task(getattr(args, "task", None), len(run.tasks))
 
-    _, labels = data.splits["train"]
+    labels = data.labels["train"]
     transition = transition_matrix(len(data.class_names), args.noise, settings["noise_type"])
     noisy = corrupt(labels, transition, np.random.default_rng(settings["seed"]))
     if empty := np.setdiff1d(labels, noisy).tolist():
@@ -171,8 +172,7 @@ def main() -> None:
         if old:
             Run(args, old).clear()
         workdir.save(run.work / "run.json", run.info)
-        for task in run.tasks:
-            write_task(run, task, data, noisy)
+        write_tasks(run, data, noisy)
     print_table_1(run, labels, noisy)
     run.print_next(1)
 

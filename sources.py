@@ -5,11 +5,15 @@ import runpy
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 from PIL import Image
 
 from workdir import Refusal, md5
@@ -18,13 +22,12 @@ MEDMNIST_SIZES = [28, 64, 128, 224]
 NO_UP = {"bloodmnist", "pathmnist", "dermamnist", "tissuemnist"}  # cells, tissue and skin
 MAX_CLASSES = 1000
 
-Split = tuple[np.ndarray, np.ndarray]  # images, and int64 labels (N,) from 0
-
 
 @dataclass
 class Dataset:
     name: str
-    splits: dict[str, Split]  # train, test and perhaps val
+    labels: dict[str, np.ndarray]  # int64 (N,) from 0, for train, test and perhaps val
+    images: Callable[[str], np.ndarray]  # of a split, on request: together they can fill the RAM
     class_names: list[str]
     md5: str
     official: bool | None = None  # for MedMNIST sets: is this the published file?
@@ -42,49 +45,66 @@ def resize(images: np.ndarray, size: int) -> np.ndarray:
     return np.stack([np.asarray(image) for image in resized]).reshape(len(images), size, size, -1)
 
 
-def read_split(path: Path, file: np.lib.npyio.NpzFile, split: str) -> Split:
-    keys = f"{split}_images", f"{split}_labels"
-    for key in keys:
-        if key not in file:
-            raise Refusal(f"{path} has no {key}: add it (the file has {', '.join(file)})")
-    labels = file[keys[1]]
-    if labels.shape[1:] not in [(), (1,)] or labels.ndim == 0:
-        raise Refusal(f"{path} is multi-label or one-hot: give {keys[1]} one class id an image")
-    if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels % 1 == 0)).all():
-        raise Refusal(f"{keys[1]} in {path} must be whole numbers")
-    images = file[keys[0]]
-    images = images[..., None] if images.ndim == 3 else images
-    if images.ndim != 4 or images.shape[3] not in (1, 3) or 0 in images.shape[1:]:
-        raise Refusal(
-            f"{keys[0]} in {path} has shape {images.shape}, as 3D, RGBA or channels-first images "
-            "do: save it as (N, H, W) or (N, H, W, 3)"
-        )
-    if images.dtype != np.uint8:
-        raise Refusal(f"{keys[0]} in {path} is {images.dtype}: save it as uint8, from 0 to 255")
-    if len(images) != len(labels):
-        raise Refusal(f"{path} has {len(images)} {keys[0]} and {len(labels)} labels: match them")
-    return images, labels.reshape(-1).astype(np.int64)
-
-
-def load_npz(path: Path) -> Dataset:
+@contextmanager
+def open_npz(path: Path) -> Iterator[NpzFile]:
     try:
-        with path.open("rb") as raw, np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
-            names = ["train", "test"] + ["val"] * ("val_images" in file or "val_labels" in file)
-            splits = {split: read_split(path, file, split) for split in names}
+        with path.open("rb") as raw, NpzFile(raw, allow_pickle=False) as file:
+            yield file
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise Refusal(
             f"{path} is truncated, or not an .npz of plain arrays ({error}): fetch or save it anew"
         ) from error
-    ids = np.unique(splits["train"][1])
+
+
+def read_labels(path: Path, key: str) -> np.ndarray:
+    with open_npz(path) as file:
+        labels: np.ndarray = file[key]
+    if labels.shape[1:] not in [(), (1,)] or labels.ndim == 0:
+        raise Refusal(f"{path} is multi-label or one-hot: give {key} one class id an image")
+    if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels % 1 == 0)).all():
+        raise Refusal(f"{key} in {path} must be whole numbers")
+    return labels.reshape(-1).astype(np.int64)
+
+
+def read_images(path: Path, split: str) -> np.ndarray:
+    key = f"{split}_images"
+    with open_npz(path) as file:
+        images: np.ndarray = file[key]
+    images = images[..., None] if images.ndim == 3 else images
+    if images.ndim != 4 or images.shape[3] not in (1, 3) or 0 in images.shape[1:]:
+        raise Refusal(
+            f"{key} in {path} has shape {images.shape}, as 3D, RGBA or channels-first images do: "
+            "save it as (N, H, W) or (N, H, W, 3)"
+        )
+    if images.dtype != np.uint8:
+        raise Refusal(f"{key} in {path} is {images.dtype}: save it as uint8, from 0 to 255")
+    return images
+
+
+def load_npz(path: Path) -> Dataset:
+    with open_npz(path) as file:
+        keys = list(file)
+    splits = ["val"] * ("val_images" in keys or "val_labels" in keys) + ["test", "train"]
+    for key in (f"{split}_{part}" for split in splits for part in ["images", "labels"]):
+        if key not in keys:
+            raise Refusal(f"{path} has no {key}: add it (the file has {', '.join(keys)})")
+    labels = {split: read_labels(path, f"{split}_labels") for split in splits}
+    ids = np.unique(labels["train"])
     if not 2 <= len(ids) <= MAX_CLASSES:
         raise Refusal(f"{path} has {len(ids)} training classes: give it 2 to {MAX_CLASSES:,}")
-    for split, (images, labels) in splits.items():
-        if strays := np.setdiff1d(labels, ids).tolist():
+
+    # One split stays in memory. Train is checked last and written first, so it is read once.
+    images, channels = lru_cache(1)(partial(read_images, path)), set()
+    for split in splits:
+        if strays := np.setdiff1d(labels[split], ids).tolist():
             raise Refusal(f"{split} class {strays[0]} has no training image in {path}: add some")
-        if images.shape[3] != splits["train"][0].shape[3]:
-            raise Refusal(f"{path} mixes grey and RGB splits: save them all alike")
-        splits[split] = images, np.searchsorted(ids, labels)
-    return Dataset(path.stem, splits, [str(label) for label in ids], md5(path))
+        if len(images(split)) != len(labels[split]):
+            raise Refusal(f"{path} has unequal numbers of {split} images and labels: match them")
+        channels.add(images(split).shape[3])
+        labels[split] = np.searchsorted(ids, labels[split])
+    if len(channels) > 1:
+        raise Refusal(f"{path} mixes grey and RGB splits: save them all alike")
+    return Dataset(path.stem, labels, images, [str(label) for label in ids], md5(path))
 
 
 def load_digits() -> Dataset:
@@ -95,12 +115,11 @@ def load_digits() -> Dataset:
     # One split for every seed, 7:1:2 as in MedMNIST.
     order = np.random.default_rng(0).permutation(len(images))
     parts = np.split(order, [int(0.7 * len(order)), int(0.8 * len(order))])
-    splits = {
-        split: (images[rows], digits.target[rows].astype(np.int64))
-        for split, rows in zip(["train", "val", "test"], parts, strict=True)
-    }
+    rows = dict(zip(["train", "val", "test"], parts, strict=True))
+    labels = {split: digits.target[rows[split]].astype(np.int64) for split in rows}
     checksum = hashlib.md5(images.tobytes(), usedforsecurity=False).hexdigest()
-    return Dataset("digits", splits, [str(digit) for digit in range(10)], checksum)
+    names = [str(digit) for digit in range(10)]
+    return Dataset("digits", labels, lambda split: images[rows[split]], names, checksum)
 
 
 def download(url: str, checksum: str, path: Path) -> None:
@@ -149,9 +168,8 @@ def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
     official = data.md5 == info[f"MD5{suffix}"]
     if not official:
         print(f"note: {path} is not the official MedMNIST file (its MD5 is {data.md5})")
-    return Dataset(
-        flag, data.splits, list(info["label"].values()), data.md5, official, flag in NO_UP
-    )
+    names = list(info["label"].values())
+    return Dataset(flag, data.labels, data.images, names, data.md5, official, flag in NO_UP)
 
 
 def load(name: str, data_dir: Path | None, size: int) -> Dataset:

@@ -314,7 +314,8 @@ class Run:
     def todo(self, stage: int) -> Iterator[int]:
         """The tasks that a stage must now compute, each seeded on its own."""
         check_task(self.args.task, len(self.tasks))
-        changed, finished, tasks = self.change_settings(stage), self.finished(), []
+        changed, finished = self.change_settings(stage), self.finished()
+        tasks: list[int] = []
         for task in [self.args.task] if self.args.task else self.tasks:
             gone = not (changed or self.args.task or self.has(task, "images.npy"))
             stands = (stage, task) in finished - self.dependants(stage, tasks)
