@@ -1,8 +1,9 @@
 """Stage 02: an auxiliary expert picks each task's clean samples (paper 3.2.1).
 
-Reads   a task's images.npy and labels.npy
+Reads   a task's images.npy, labels.npy and paths.json; for a class appended alone, decoys.npy
 Writes  clean.npy       the clean subset, as a mask
         confidence.npy  how far the expert believes each label, from 0 to 1
+        suspects.csv    the same for a person to review, worst first
         history.npy     its probability of each label, each time it was asked (Eq. 5's terms)
         expert.pt       the expert, which casts stage 03's votes
         filter.json     the estimated noise rate and the fitted mixtures
@@ -20,8 +21,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
+import storage
 import workdir
-from common import MuonTrainer, Recipe, ResNet18, Trainer
+from common import Recipe, ResNet18, Trainer
 
 FOLDS = 2  # of the cross-validation that estimates the noise rate
 SURE_SHARE = 0.2  # this much of a class's predictions, the surest, is taken to be truly of it
@@ -33,6 +35,9 @@ FLIP = 0.1  # plus: the chance that its expert allows for a wrong label on one o
 DECOY_WEIGHT = 3.6  # plus: 2 would break even, had the expert not seen the labels
 LOPSIDED = 1.6  # plus: outsiders with one label outnumber those with another by less than this
 MEMORISED = 0.06  # plus: a late fall in the expert's miss rate that means learning by heart
+
+RARE = 8  # a class this many times smaller than its task's largest is filtered on its own
+RARE_DECOY_WEIGHT = 0.7  # 1 would cut where both sides are as dense: spare a scarce image instead
 
 NewExpert = Callable[[int], ResNet18]  # a fresh network with this many outputs
 
@@ -222,6 +227,11 @@ def beliefs_from(probabilities: Tensor, labels: Tensor) -> Tensor:
     return F.pad(margins + prior.log(), (0, 1)).softmax(1)
 
 
+def own_or_outsider(own: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Beliefs that give each label the probability own, and the rest to "outsider"."""
+    return torch.cat([own[:, None] * F.one_hot(labels, classes), 1 - own[:, None]], dim=1)
+
+
 def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe) -> Selection:
     classes, misses = int(labels.max()) + 1, []
 
@@ -233,7 +243,9 @@ def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: R
         return outsider_loss(logits, given)
 
     expert, everything = new_expert(classes + 1), torch.arange(len(labels), device=labels.device)
-    train_expert(expert, images, labels, everything, recipe, loss=loss, trainer_class=MuonTrainer)
+    train_expert(
+        expert, images, labels, everything, recipe, loss=loss, trainer_class=recipe.trainer_class
+    )
     probabilities = common.probabilities(expert, images, recipe.turns)
 
     # Misses level off once the classes are learnt. If they fall on, the expert is learning wrong
@@ -244,8 +256,8 @@ def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: R
         result = dscnl_filter(images, labels, new_expert, brief)
         # An outsider's confidence is about 1 / classes. A rejected label stays under one half.
         doubtful = ((result.confidence * classes - 1) / (classes - 1)).clamp(0, 0.49)
-        own = doubtful.masked_fill(result.clean, 1)[:, None]
-        result.beliefs = torch.cat([own * F.one_hot(labels, classes), 1 - own], dim=1)
+        own = doubtful.masked_fill(result.clean, 1)
+        result.beliefs = own_or_outsider(own, labels, classes)
         return result
 
     beliefs = beliefs_from(probabilities, labels)
@@ -255,28 +267,103 @@ def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: R
     return Selection(expert, clean, confidence, history, beliefs=beliefs)
 
 
-def filter_task(run: workdir.Run, task: int) -> None:
+# ---- Outside the paper's setting: a class that comes alone, or is rare in its task ----
+
+
+def one_class_filter(
+    images: Tensor, labelled: Tensor, new_expert: NewExpert, recipe: Recipe
+) -> Selection:
+    """Filter the images marked as labelled against the others, which are of other classes.
+
+    A wrong label is then on an image that, held out, passes for one of the others.
+    """
+    sides = [side.nonzero()[:, 0] for side in (labelled, ~labelled)]
+    sides = [side[torch.randperm(len(side), device=side.device)] for side in sides]
+    score = torch.zeros(len(images), device=images.device)
+    for k in range(FOLDS):
+        held_out = torch.cat([side[k::FOLDS] for side in sides])
+        halves = [side[~torch.isin(side, held_out)] for side in sides]
+        most = max(map(len, halves))  # both sides are drawn equally often
+        pool = torch.cat([common.batches(half, most, 1)[0] for half in halves])
+        expert = new_expert(2)
+        train_expert(expert, images, (~labelled).long(), pool, recipe)
+        score[held_out] = common.probabilities(expert, images[held_out], recipe.turns)[:, 0]
+    score = score.logit(1e-7)
+    cut = decoy_cut(score, labelled, RARE_DECOY_WEIGHT * len(sides[0]) / len(sides[1]))
+    margin = (score - cut)[labelled]
+    return Selection(expert, margin >= 0, margin.sigmoid(), score[labelled].sigmoid()[None])
+
+
+def refilter_rare(
+    result: Selection, images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe
+) -> None:
+    """A task's expert all but ignores a rare class, and would reject most of it."""
+    counts = labels.bincount().tolist()
+    for k in (k for k, count in enumerate(counts) if RARE * count < max(counts)):
+        own = labels == k
+        if counts[k] < FOLDS:
+            result.clean[own], result.confidence[own] = True, 1
+        else:
+            alone = one_class_filter(images, own, new_expert, recipe)
+            result.clean[own], result.confidence[own] = alone.clean, alone.confidence
+        if result.beliefs is not None:
+            result.beliefs[own] = own_or_outsider(result.confidence[own], labels[own], len(counts))
+
+
+# ---- Files ----
+
+
+def select(run: workdir.Run, task: int, labels: Tensor) -> Selection:
+    recipe = run.recipe("expert_")
+    if len(run.classes(task)) == 1 and run.settings["filter"]:
+        decoys = run.load(task, "decoys.npy") if run.has(task, "decoys.npy") else labels[:0]
+        if min(len(labels), len(decoys)) >= FOLDS:
+            images = run.images(task, extra=decoys)
+            labelled = torch.arange(len(images), device=run.device) < len(labels)
+            result = one_class_filter(images, labelled, run.network, recipe)
+            return replace(result, beliefs=own_or_outsider(result.confidence, labels, 1))
+        print(f"task {task}: with too few images to tell its one class from, all are kept")
+        ones = torch.ones_like(labels, dtype=torch.float)
+        beliefs = own_or_outsider(ones, labels, 1)
+        return Selection(run.network(1), ones.bool(), ones, ones[None], beliefs=beliefs)
+
     images = run.images(task)
-    labels = common.positions(run.labels(task), run.classes(task)).to(run.device)
-    recipe, keep_all = run.recipe("expert_"), not run.settings["filter"]
-
-    def new_expert(outputs: int) -> ResNet18:
-        return ResNet18(outputs, images.shape[3], run.settings["slim"]).to(run.device)
-
-    if run.settings["method"] == "plus" and not keep_all:
-        result = plus_filter(images, labels, new_expert, recipe)
+    if not run.settings["filter"]:
+        return dscnl_filter(images, labels, run.network, recipe, keep_all=True)
+    if run.settings["method"] == "dscnl":
+        result = dscnl_filter(images, labels, run.network, recipe)
+    else:
+        result = plus_filter(images, labels, run.network, recipe)
         if result.mixtures:
             print(f"task {task}: the expert learnt labels by heart, so the paper's filter stood in")
-        run.save(task, "beliefs.npy", result.beliefs)
-    else:
-        result = dscnl_filter(images, labels, new_expert, recipe, keep_all)
+    refilter_rare(result, images, labels, run.network, recipe)
+    return result
 
+
+def write_suspects(run: workdir.Run, task: int, result: Selection) -> None:
+    names = [run.info["class_names"][label] for label in run.labels(task).tolist()]
+    confidence, kept = result.confidence.tolist(), result.clean.tolist()
+    paths = [f"images.npy[{row}]" for row in range(len(names))]
+    if run.has(task, "paths.json"):
+        paths = run.load(task, "paths.json")
+    rows = sorted(zip(paths, names, confidence, kept, strict=True), key=lambda row: row[2])
+    cells = [[path, name, f"{p:.6f}", "yes" if keep else "no"] for path, name, p, keep in rows]
+    header = ["path", "label", "confidence", "kept"]
+    storage.save_csv(run.path(task, "suspects.csv"), [header, *cells])
+
+
+def filter_task(run: workdir.Run, task: int) -> None:
+    labels = common.positions(run.labels(task), run.classes(task)).to(run.device)
+    result = select(run, task, labels)
     kept = int(result.clean.sum())
-    noise = None if keep_all else 1 - kept / len(labels)
+    noise = 1 - kept / len(labels) if run.settings["filter"] else None
+    if result.beliefs is not None:
+        run.save(task, "beliefs.npy", result.beliefs)
     run.save(task, "expert.pt", result.expert.checkpoint(run.classes(task)))
     run.save(task, "history.npy", result.history)
     run.save(task, "confidence.npy", result.confidence)
     run.save(task, "filter.json", {"estimated_noise": noise, "mixtures": result.mixtures})
+    write_suspects(run, task, result)
     run.save(task, "clean.npy", result.clean)
     print(f"task {task}: kept {kept} of {len(labels)} images ({kept / len(labels):.1%})")
 

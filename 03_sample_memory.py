@@ -22,14 +22,14 @@ STRENGTH = 0.3  # of the colour and intensity transforms: three times that of tr
 Memory = dict[str, Tensor]  # each class's samples stand together, from robust to fragile
 
 
-def transforms(any_orientation: bool) -> list[Transform]:
-    """The functions f_s of Eq. 7."""
-    return [
+def transforms(any_orientation: bool, views: str = "mix") -> list[Transform]:
+    """The functions f_s of Eq. 7, in the three sets of Table 12."""
+    pixel: list[Transform] = [
         partial(common.colour, strength=STRENGTH),
         partial(common.intensity, strength=STRENGTH),
-        partial(common.spatial, any_orientation=any_orientation),
-        common.cut_out,
     ]
+    affine: list[Transform] = [partial(common.spatial, any_orientation=any_orientation)]
+    return {"pixel": pixel, "affine": affine, "mix": [*pixel, *affine, common.cut_out]}[views]
 
 
 def random_view(x: Tensor, choices: list[Transform]) -> Tensor:
@@ -75,16 +75,28 @@ def fill_quotas(labels: Tensor, quota: int) -> Tensor:
     return torch.cat([interval_sample(ranked, quota) for ranked in members])
 
 
+def join(old: Memory | None, kept: Tensor, images: Tensor, labels: Tensor, rows: Tensor) -> Memory:
+    """The kept entries of the old memory, followed by these rows of the task."""
+    new = {"images": images[rows].cpu(), "labels": labels[rows], "rows": rows}
+    return {name: torch.cat([old[name][kept], new[name]]) for name in new} if old else new
+
+
 def update_memory(
     old: Memory | None, images: Tensor, labels: Tensor, ranked: Tensor, quota: int
 ) -> Memory:
     """Shrink each old class to the quota, and add as many ranked rows of each new class."""
     rows = ranked[fill_quotas(labels[ranked], quota)]
-    new = {"images": images[rows].cpu(), "labels": labels[rows], "rows": rows}
-    if old is None:
-        return new
-    kept = fill_quotas(old["labels"], quota)
-    return {name: torch.cat([old[name][kept], new[name]]) for name in new}
+    kept = fill_quotas(old["labels"], quota) if old else rows[:0]
+    return join(old, kept, images, labels, rows)
+
+
+def random_memory(
+    old: Memory | None, images: Tensor, labels: Tensor, rows: Tensor, size: int
+) -> Memory:
+    """Section 4.5's random sampling: one draw from these rows and the memory, blind to class."""
+    drawn = torch.randperm(len(rows) + (len(old["labels"]) if old else 0))[:size]
+    kept, rows = drawn[drawn >= len(rows)] - len(rows), rows[drawn[drawn < len(rows)]]
+    return join(old, kept, images, labels, rows)
 
 
 def sample_task(run: workdir.Run, task: int) -> None:
@@ -92,15 +104,21 @@ def sample_task(run: workdir.Run, task: int) -> None:
     expert = ResNet18.restore(run.load(task, "expert.pt")).to(run.device)
     old = run.load(task - 1, "memory.pt") if task > 1 else None
 
-    choices = transforms(run.settings["any_orientation"])
+    choices = transforms(run.settings["any_orientation"], run.settings["views"])
     probabilities = view_probabilities(expert, images, choices).cpu()
     ranked = rank(probabilities, common.positions(labels, run.classes(task)))
-    quota = run.settings["memory"] // len(run.seen(task))
-    memory = update_memory(old, images, labels, ranked[clean[ranked]], quota)
+    ranked, size = ranked[clean[ranked]], run.settings["memory"]
+    if run.settings["sampler"] == "reservoir":  # a reservoir for each class is a uniform draw
+        ranked = ranked[torch.randperm(len(ranked))]
+    if run.settings["sampler"] == "random":
+        memory = random_memory(old, images, labels, ranked, size)
+    else:
+        memory = update_memory(old, images, labels, ranked, size // len(run.seen(task)))
 
     run.save(task, "uncertainty.npy", uncertainty(probabilities))
     run.save(task, "memory.pt", memory)
-    print(f"task {task}: the memory holds {len(memory['labels'])} images, up to {quota} a class")
+    total, most = len(memory["labels"]), int(memory["labels"].bincount().max())
+    print(f"task {task}: the memory holds {total} images, up to {most} a class")
 
 
 if __name__ == "__main__":

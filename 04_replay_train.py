@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import common
 import workdir
-from common import MuonTrainer, Recipe, ResNet18
+from common import Recipe, ResNet18
 
 ALPHA = 1.0  # of Mixup's Beta(alpha, alpha)
 
@@ -67,7 +67,7 @@ def soft_replay(
 ) -> int:
     """Eq. 13: train on pool, the clean subset and the memory alike. Returns the steps taken."""
     steps = recipe.epochs * recipe.epoch_steps(len(pool))
-    trainer = MuonTrainer(model, recipe.lr, steps, "model")
+    trainer = recipe.trainer_class(model, recipe.lr, steps, "model")
     targets = F.one_hot(labels, model.head.out_features).float()
     for batch in common.batches(pool, recipe.batch_size, steps):
         x = common.augment(images[batch], recipe.any_orientation)
@@ -126,7 +126,7 @@ def balanced_replay(
     weight = torch.ones_like(log_prior)
     weight[-1] = UNSEEN_WEIGHT
 
-    trainer = MuonTrainer(model, recipe.lr, steps, "model")
+    trainer = recipe.trainer_class(model, recipe.lr, steps, "model")
     for rows in zip(*(common.batches(pool, size, steps) for pool, size in parts), strict=True):
         batch = torch.cat(rows)
         x = common.augment(images[batch], recipe.any_orientation)
@@ -161,7 +161,7 @@ def train_task(run: workdir.Run, task: int) -> None:
     given, clean = run.labels(task), run.clean(task)
     if task == 1:
         images, labels, previous, prior = run.images(task), given, None, []
-        model = ResNet18(len(seen) + plus, images.shape[3], run.settings["slim"]).to(run.device)
+        model = run.network(len(seen) + plus)
     else:
         memory, checkpoint = run.load(task - 1, "memory.pt"), run.load(task - 1, "model.pt")
         images = run.images(task, extra=memory["images"])

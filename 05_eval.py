@@ -1,33 +1,30 @@
 """Stage 05: the accuracy matrix, FAA, purity and figures (paper 4.2-4.4).
 
 Reads   whatever the earlier stages have finished, the true labels, and the test or val images
-Writes  results.json, confidence.png, memory.png, accuracy.png, confusion.png, and each task's
-        predictions.npy. With --split val: results_val.json, and no predictions
+Writes  results.json, five figures (confidence, suspects, memory, accuracy, confusion), and each
+        task's predictions.npy. With --split val: results_val.json, and no predictions
+
+With --predict it reads only run.json, the last model and your images, and writes predictions.csv.
 
 Every figure but the noise rates is in percent.
 """
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import common
 import figures
+import folders
+import options
+import storage
 import workdir
-from workdir import Refusal, Run
-
-# The paper's figures by noise rate, for memory 500: FAA from Tables 2 and 4, purity from Table 6.
-PAPER_RATES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
-PAPER: dict[str, dict[str, list[Any]]] = {
-    "bloodmnist": {
-        "faa": [86.16, 82.47, 84.02, 79.09, 73.51, 69.72],
-        "filter_purity": [96.28, 95.13, 93.23, 89.6, 84.71, 76.8],
-        "memory_purity": [None, None, 94.64, None, None, None],  # Table 7
-    },
-    "pathmnist": {"faa": [56.99, 47.56, 63.73, 55.71, 32.88, 44.47]},
-}
+from storage import Refusal
+from workdir import Run
 
 Percent = float | None  # None where there is nothing to count
 
@@ -53,8 +50,9 @@ def forgetting(matrix: list[list[Percent]]) -> Percent:
     """How far each earlier task ended below its best earlier accuracy, on average."""
     drops = []
     for task, final in enumerate(matrix[-1][:-1]):
-        if final is not None:
-            drops.append(max(row[task] or 0 for row in matrix[task:-1]) - final)
+        earlier = [value for row in matrix[task:-1] if (value := row[task]) is not None]
+        if earlier and final is not None:
+            drops.append(max(earlier) - final)
     return mean(drops)
 
 
@@ -75,21 +73,22 @@ def print_table(title: str, header: list[str], rows: list[list[Any]]) -> None:
 
 
 def correct_labels(run: Run, task: int) -> Tensor | None:
-    """Which of a task's labels are true. With no noise injected, all are taken to be."""
-    name = "true_labels.npy" if run.info["noise"] else "labels.npy"
-    if not (run.has(task, name) and run.has(task, "labels.npy")):
+    """Which of a task's labels are true. Known only where the noise was injected."""
+    if not run.has(task, "true_labels.npy", "labels.npy"):
         return None
-    return torch.eq(run.load(task, name), run.load(task, "labels.npy"))
+    return torch.eq(run.load(task, "true_labels.npy"), run.load(task, "labels.npy"))
 
 
 def report_filter(run: Run, tasks: list[int]) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     panels = []
-    for task in tasks:
-        if (correct := correct_labels(run, task)) is None:
-            continue
-        clean, fit = run.clean(task), run.load(task, "filter.json")
-        purity, recall = purity_and_recall(clean, correct)
+    for task in (t for t in tasks if run.has(t, "labels.npy", "confidence.npy", "filter.json")):
+        clean, correct, fit = (
+            run.clean(task),
+            correct_labels(run, task),
+            run.load(task, "filter.json"),
+        )
+        purity, recall = (None, None) if correct is None else purity_and_recall(clean, correct)
         rows.append(
             {
                 "task": task,
@@ -98,14 +97,14 @@ def report_filter(run: Run, tasks: list[int]) -> dict[str, Any]:
                 "purity": purity,
                 "recall": recall,
                 "estimated_noise": fit["estimated_noise"],
-                "true_noise": int((~correct).sum()) / len(correct),
+                "true_noise": None if correct is None else int((~correct).sum()) / len(correct),
             }
         )
         labels, confidence = run.load(task, "labels.npy"), run.load(task, "confidence.npy")
         for k, label in enumerate(run.classes(task)):
             own, mixture = labels == label, fit["mixtures"][k] if fit["mixtures"] else None
-            name = run.info["class_names"][label]
-            panels.append(figures.Panel(name, confidence[own], correct[own], clean[own], mixture))
+            name, truth = run.info["class_names"][label], None if correct is None else correct[own]
+            panels.append(figures.Panel(name, confidence[own], truth, clean[own], mixture))
     if not rows:
         return {}
     figures.save(figures.confidence(panels), run.work / "confidence.png")
@@ -113,6 +112,25 @@ def report_filter(run: Run, tasks: list[int]) -> dict[str, Any]:
     print_table("Table 6: the filter", header, [list(row.values()) for row in rows])
     means = {f"filter_{name}": mean(row[name] for row in rows) for name in ["purity", "recall"]}
     return {"filter": rows, **means}
+
+
+def draw_suspects(run: Run, tasks: list[int]) -> None:
+    sheet: list[figures.Row] = []
+    for task in (t for t in tasks if run.has(t, "images.npy", "labels.npy", "confidence.npy")):
+        order = run.load(task, "confidence.npy").argsort(stable=True)
+        order, correct = order[~run.clean(task)[order]], correct_labels(run, task)
+        images, labels = np.load(run.path(task, "images.npy"), mmap_mode="r"), run.labels(task)
+        for label in run.classes(task):
+            worst = order[labels[order] == label][: figures.SHEET_COLUMNS]
+            name, truth = (
+                run.info["class_names"][label],
+                None if correct is None else correct[worst],
+            )
+            sheet.append((name, torch.from_numpy(images[worst.tolist()]), truth))
+    if any(len(images) for _, images, _ in sheet):
+        title = "The least believed images of each given label, worst first"
+        figures.save(figures.sheet(sheet, title), run.work / "suspects.png")
+        print(f"To review the labels, see suspects.png and each suspects.csv in {run.work}")
 
 
 def report_memory(run: Run, tasks: list[int]) -> dict[str, Any]:
@@ -128,7 +146,11 @@ def report_memory(run: Run, tasks: list[int]) -> dict[str, Any]:
             row.append(None if correct is None else percent(correct))
             sheet.append((run.info["class_names"][label], memory["images"][own], correct))
         matrix.append(row)
-    figures.save(figures.memory(sheet), run.work / "memory.png")
+    title = "The memory, from robust (left) to fragile (right)"
+    ranked = run.settings["sampler"] == "uncertainty"
+    figures.save(figures.sheet(sheet, title if ranked else "The memory"), run.work / "memory.png")
+    if all(known is None for known in truth.values()):
+        return {}
     header = ["after task", "mean", *(f"class {label}" for label in run.seen(tasks[-1]))]
     table = [[task, mean(row), *row] for task, row in zip(tasks, matrix, strict=True)]
     print_table("Table 7: the memory's purity", header, table)
@@ -138,16 +160,21 @@ def report_memory(run: Run, tasks: list[int]) -> dict[str, Any]:
 def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
     if not tasks:
         return {}
-    scored = [t for t in range(1, tasks[-1] + 1) if run.has(t, f"{split}_images.npy")]
-    if not scored:
+    files = [f"{split}_images.npy", f"{split}_labels.npy"]
+    scored = [t for t in range(1, tasks[-1] + 1) if run.has(t, *files)]
+    if not scored and run.args.split:
         raise Refusal(f"{run.work} has no {split} images to score: try the other --split")
+    if unscored := [str(t) for t in range(1, tasks[-1] + 1) if t not in scored]:
+        print(f"\nNo {split} images are left for task {', '.join(unscored)}, so there is no FAA.")
+    if not scored:
+        return {}
     labels = {t: run.load(t, f"{split}_labels.npy") for t in scored}
     matrix: list[list[Percent]] = [[None] * task for task in range(1, tasks[-1] + 1)]
     predictions = {}  # at the end, the last model's
     for task in tasks:
         checkpoint = run.load(task, "model.pt")
         for t in (t for t in scored if t <= task):
-            predictions[t] = common.classify(checkpoint, run.images(t, f"{split}_images.npy"))
+            predictions[t], _ = common.classify(checkpoint, run.images(t, files[0]))
             matrix[task - 1][t - 1] = percent(predictions[t] == labels[t])
 
     finished = tasks[-1] == run.tasks[-1]
@@ -179,54 +206,95 @@ def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
     return results | summary | {"balanced_accuracy": mean(per_class)}
 
 
-def paper_figures(run: Run) -> dict[str, Any]:
-    """What the paper reports for this dataset, noise and memory, if anything."""
-    same = run.settings["noise_type"] == "symmetric" and run.settings["memory"] == 500
-    if not same or run.info["noise"] not in PAPER_RATES:
+def paper_figures(run: Run) -> dict[str, float]:
+    """What the paper reports for this dataset, noise and variant. For plus, its own method's."""
+    paper = storage.load(Path(__file__).with_name("published.json"))
+    if run.info["noise"] not in paper["noise"] or run.info["appended"]:
         return {}
-    column = PAPER_RATES.index(run.info["noise"])
-    return {name: row[column] for name, row in PAPER.get(run.info["dataset"]["name"], {}).items()}
+    variant = options.variant(run.settings).replace("plus", "dscnl", 1)
+    rows = {
+        name: by.get(variant) for name, by in paper.get(run.info["dataset"]["name"], {}).items()
+    }
+    column = paper["noise"].index(run.info["noise"])
+    return {name: row[column] for name, row in rows.items() if row and row[column]}
 
 
-def main(run: Run) -> None:
-    split = run.args.split or "test"
-    finished = run.finished()
-    if not finished:
-        raise Refusal(f"stage 01 did not finish in {run.work}: run it again")
-    done = {stage: [t for t in run.tasks if (stage, t) in finished] for stage in (2, 3, 4)}
-    if any(tasks != list(run.tasks) for tasks in done.values()):
-        run.remove(set())  # the last report may show work that an edit has outdated
-    results = {name: run.info[name] for name in ["dataset", "noise", "settings", "versions"]}
-    results |= {"split": split, "paper": paper_figures(run)}
-    results |= report_filter(run, done[2]) | report_memory(run, done[3])
-    results |= report_accuracy(run, done[4], split)
-    path = run.work / workdir.RESULTS[split]
-    workdir.save(path, results)
-
+def print_summary(run: Run, results: dict[str, Any]) -> None:
     names = ["faa", "forgetting", "balanced_accuracy"]
     names += ["filter_purity", "filter_recall", "memory_purity"]
     summary = [
         [name.replace("_", " ").replace("faa", "FAA"), results[name], results["paper"].get(name)]
         for name in names
-        if name in results
+        if results.get(name) is not None
     ]
     if summary:
-        title = "Summary: {method}, {preset} preset, seed {seed}".format(**run.settings)
-        print_table(f"{title}, {split} split", ["", "ours", "paper"], summary)
+        method = options.variant(run.settings)
+        scale = "{preset} preset, seed {seed}".format(**run.settings)
+        print_table(
+            f"Summary: {method}, {scale}, {results['split']} split", ["", "ours", "paper"], summary
+        )
     if results["paper"]:
         print("The paper used the official file at 128 px, and the full ResNet18.")
+    if run.settings["pretrained"]:
+        print("The network was pretrained: do not compare it with results from scratch.")
     if run.info["dataset"]["official"] is False:
         print("This run's data is not the official MedMNIST file.")
-    print(f"\nwrote {path}")
-    for stage, tasks in done.items():
-        if missing := sorted(set(run.tasks) - set(tasks)):
-            print(
-                f"Stage {stage:02} has no current result for task {', '.join(map(str, missing))}."
-            )
-            print(f"Next: {run.command(stage)}")
-            break
+    if any(data["held_out"] for data in [run.info["dataset"], *run.info["appended"]]):
+        print(
+            "Test images were held out of your folders, so their labels are no better than those."
+        )
+
+
+def report(run: Run) -> None:
+    split, finished = run.args.split or "test", run.finished()
+    if not finished:
+        raise Refusal(f"stage 01 did not finish in {run.work}: run it again")
+    done = {stage: [t for t in run.tasks if (stage, t) in finished] for stage in (2, 3, 4)}
+    cleared = [
+        t for t in range(1, workdir.last_learnt(finished) + 1) if not run.has(t, "images.npy")
+    ]
+    due = [(s, t) for s, t in run.steps() if s > 1 and (s, t) not in finished and t not in cleared]
+    if due:
+        run.remove(set())  # the last report may show work that an edit has outdated
+    (run.work / "suspects.png").unlink(missing_ok=True)  # its images may have been deleted since
+
+    results = {
+        name: run.info[name] for name in ["dataset", "noise", "appended", "settings", "versions"]
+    }
+    results |= {"split": split, "paper": paper_figures(run)} | report_filter(run, done[2])
+    draw_suspects(run, done[2])
+    results |= report_memory(run, done[3]) | report_accuracy(run, done[4], split)
+    storage.save(run.work / workdir.RESULTS[split], results)
+    print_summary(run, results)
+    print(f"\nwrote {run.work / workdir.RESULTS[split]}")
+    if due:
+        stage = due[0][0]
+        tasks = [str(task) for s, task in due if s == stage]
+        print(f"Stage {stage:02} has no current result for task {', '.join(tasks)}.")
+        print(f"Next: {run.command(stage)}" + (f" --task {tasks[0]}" if len(tasks) == 1 else ""))
+
+
+def predict(run: Run, source: Path) -> None:
+    if not (task := workdir.last_learnt(run.finished())):
+        raise Refusal(f"{run.work} has no current model: finish the run with run_all.sh")
+    if task < run.tasks[-1]:
+        print(f"note: task {task + 1} has no current model, so its classes are not predicted")
+    paths, info = folders.find_images(source.expanduser().absolute()), run.info
+    images, _ = folders.read_images(paths, run.settings["size"], info["channels"], info["white"])
+    ids, confidence = common.classify(
+        run.load(task, "model.pt"), torch.from_numpy(images).to(run.device)
+    )
+    rows = [
+        [str(path), info["class_names"][label], f"{p:.4f}"]
+        for path, label, p in zip(paths, ids.tolist(), confidence.tolist(), strict=True)
+    ]
+    storage.save_csv(run.work / "predictions.csv", [["path", "label", "confidence"], *rows])
+    print(f"wrote {run.work / 'predictions.csv'}: {len(rows)} image(s)")
 
 
 if __name__ == "__main__":
     with workdir.open_run(5, __doc__) as opened:
-        main(opened)
+        if opened.args.run_all or not opened.args.predict:
+            report(opened)
+        if opened.args.predict:
+            predict(opened, opened.args.predict)

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 WEIGHT_DECAY = 0.05
 MIN_EPOCH = 768  # a task of 250 images needs steps, so its "epoch" is several passes
+RAREST = 0.2  # no class weighs less in a prediction than this share of the commonest
 CHECK_EVERY = 100  # steps between looks at the loss: each look waits for the GPU
 
 Transform = Callable[[Tensor], Tensor]
@@ -31,11 +32,17 @@ class Recipe:
     lr: float = 5e-3
     batch_size: int = 64
     any_orientation: bool = False  # the images have no "up", like cells and unlike digits
+    fine_tune: bool = False  # the network starts from pretrained weights
 
     @property
     def turns(self) -> int:
         """How many quarter turns of an image are still a fair view of it."""
         return 4 if self.any_orientation else 1
+
+    @property
+    def trainer_class(self) -> type["Trainer"]:
+        """Muon speeds up learning from scratch, and has little to add to learnt weights."""
+        return Trainer if self.fine_tune else MuonTrainer
 
     def epoch_steps(self, samples: int) -> int:
         return math.ceil(max(samples, MIN_EPOCH) / self.batch_size)
@@ -66,11 +73,14 @@ class Block(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """The standard ResNet18, or a slim one for small images: width 16, 3x3 stem, no pooling."""
+    """The standard ResNet18, or a slim one for small images: width 16, 3x3 stem, no pooling.
 
-    def __init__(self, outputs: int, channels: int = 3, slim: bool = True) -> None:
+    The head reads the pooled maps of the last `levels` of its four resolutions.
+    """
+
+    def __init__(self, outputs: int, channels: int = 3, slim: bool = True, levels: int = 1) -> None:
         super().__init__()
-        self.channels, self.slim = channels, slim
+        self.shape = {"channels": channels, "slim": slim, "levels": levels}
         width = 16 if slim else 64
         layers = [conv_bn(channels, width, 3 if slim else 7, 2), nn.ReLU(inplace=True)]
         if not slim:
@@ -80,12 +90,13 @@ class ResNet18(nn.Module):
             layers += [Block(width, 2 * width, 2), Block(2 * width, 2 * width, 1)]
             width *= 2
         self.body = nn.Sequential(*layers).to(memory_format=torch.channels_last)
-        self.head = nn.Linear(width, outputs)
+        self.pooled = [self.body[-1 - 2 * level] for level in range(levels)]
+        self.head = nn.Linear(sum(width >> level for level in range(levels)), outputs)
 
     def checkpoint(self, classes: list[int], **more: Any) -> dict[str, Any]:
         """Tensors and plain values for torch.save. Output i stands for classes[i]."""
         state = {name: value.cpu() for name, value in self.state_dict().items()}
-        shape = {"outputs": self.head.out_features, "channels": self.channels, "slim": self.slim}
+        shape = {"outputs": self.head.out_features, **self.shape}
         return {"state": state, "shape": shape, "classes": classes, **more}
 
     @staticmethod
@@ -98,9 +109,13 @@ class ResNet18(nn.Module):
         # A fixed scaling: statistics of the dataset would be a look at later tasks.
         x = (4 * x - 2).contiguous(memory_format=torch.channels_last)
         mixed = x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        features = []
         with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed):
-            maps: Tensor = self.body(x)
-        return maps.float().mean((2, 3))
+            for layer in self.body:
+                x = layer(x)
+                if layer in self.pooled:
+                    features.append(x.float().mean((2, 3)))
+        return torch.cat(features, dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.head(self.features(x))
@@ -251,13 +266,15 @@ def probabilities(model: nn.Module, images: Tensor, turns: int = 1) -> Tensor:
     return torch.stack([predict(model, images, view).softmax(1) for view in views]).mean(0)
 
 
-def classify(checkpoint: dict[str, Any], images: Tensor) -> Tensor:
-    """A class id for each image, from a model.pt, out of all its classes. It needs no task id."""
+def classify(checkpoint: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's class id and its probability, from a model.pt. It needs no task id."""
     if not len(images):
-        return torch.empty(0, dtype=torch.int64)
+        return torch.empty(0, dtype=torch.int64), torch.empty(0)
     model, classes = ResNet18.restore(checkpoint).to(images.device), checkpoint["classes"]
     scores = probabilities(model, images, checkpoint["turns"])[:, : len(classes)].cpu()
-    return torch.tensor(classes)[(scores * torch.tensor(checkpoint["prior"])).argmax(1)]
+    prior = torch.tensor(checkpoint["prior"]).clamp(min=RAREST * max(checkpoint["prior"]))
+    confidence, best = F.normalize(scores * prior, p=1, eps=1e-30).max(1)
+    return torch.tensor(classes)[best], confidence
 
 
 def positions(labels: Tensor, classes: list[int]) -> Tensor:

@@ -12,7 +12,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-import workdir
+import storage
 
 matplotlib.rcParams.update({"text.parse_math": False, "font.size": 9})  # a $ in a name is text
 
@@ -20,13 +20,15 @@ CLEAN, NOISY = "#2a78b5", "#d9482b"
 MAX_CLASSES = 24  # drawn in a figure that gives each class a panel, a row or a name
 SHEET_COLUMNS = 20
 
+Row = tuple[str, Tensor, Tensor | None]  # of a sheet: a name, images, and which labels are correct
+
 
 class Panel(NamedTuple):
     """One class in Figure 3."""
 
     name: str
     confidence: Tensor
-    correct: Tensor
+    correct: Tensor | None
     kept: Tensor
     mixture: dict[str, list[float]] | None
 
@@ -36,7 +38,7 @@ def short(name: str) -> str:
 
 
 def save(figure: Figure, path: Path) -> None:
-    with workdir.atomic(path) as file:
+    with storage.atomic(path) as file:
         figure.savefig(file, format="png", dpi=110, pil_kwargs={"compress_level": 3})
 
 
@@ -49,7 +51,10 @@ def confidence(panels: list[Panel]) -> Figure:
     bins, x = np.linspace(0, 1, 41), np.linspace(0, 1, 200)
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1, xlim=(0, 1), title=short(panel.name))
-        for name, colour, own in ("clean", CLEAN, panel.correct), ("noisy", NOISY, ~panel.correct):
+        good, names = panel.correct, ["clean", "noisy"]
+        if good is None:
+            good, names = panel.kept, ["kept", "rejected"]
+        for name, colour, own in zip(names, [CLEAN, NOISY], [good, ~good], strict=True):
             counts, _ = np.histogram(panel.confidence[own].numpy(), bins)
             axes.stairs(counts, bins, fill=True, color=colour, alpha=0.6, label=name)
         if panel.mixture:
@@ -98,23 +103,24 @@ def confusion(true: Tensor, predicted: Tensor, names: list[str], split: str) -> 
     return figure
 
 
-def memory(classes: list[tuple[str, Tensor, Tensor | None]]) -> Figure:
-    """A row for each (name, images, which labels are correct), evenly spaced over the class."""
+def sheet(classes: list[Row], title: str) -> Figure:
+    """A row of images for each class, evenly spaced over those given."""
     classes = classes[:MAX_CLASSES]
     _, size, _, channels = classes[0][1].shape
     cell = size + max(1, size // 14)
-    sheet = np.full((len(classes) * cell, SHEET_COLUMNS * cell, channels), 255, np.uint8)
+    pixels = np.full((len(classes) * cell, SHEET_COLUMNS * cell, channels), 255, np.uint8)
     figure = Figure((12, 0.52 * len(classes) + 0.7), layout="tight")
     axes = figure.add_subplot(xticks=[], frame_on=False)
-    axes.set_title("The memory, from robust (left) to fragile (right). Red frames: wrong labels")
+    known = any(correct is not None for _, _, correct in classes)
+    axes.set_title(f"{title}. Red frames: wrong labels" if known else title)
     for row, (_, images, correct) in enumerate(classes):
         shown = np.linspace(0, len(images) - 1, min(SHEET_COLUMNS, len(images))).round().astype(int)
         for column, index in enumerate(shown):
             top, left = row * cell, column * cell
-            sheet[top : top + size, left : left + size] = images[index].numpy()
+            pixels[top : top + size, left : left + size] = images[index].numpy()
             if correct is not None and not correct[index]:
                 corner = (left - 0.5, top - 0.5)
                 axes.add_patch(Rectangle(corner, size, size, fill=False, color=NOISY, linewidth=2))
-    axes.imshow(sheet, cmap="gray", vmin=0, vmax=255)
+    axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
     axes.set_yticks(np.arange(len(classes)) * cell + size / 2, [short(c[0]) for c in classes])
     return figure

@@ -1,10 +1,11 @@
-"""Every command-line option, defined once, and the two presets."""
+"""Every command-line option, defined once, and the presets."""
 
 import argparse
+import json
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,14 +46,39 @@ PLUS: dict[str, dict[str, Any]] = {
     "small": {"expert_epochs": 16, "expert_batch_size": 128},
 }
 
+# With --pretrained: the standard ResNet18, which then needs only a few epochs.
+HUB_WEIGHTS = "timm/resnet18.a1_in1k"
+FINE_TUNE = {
+    "slim": False,
+    "expert_lr": 1e-3,
+    "expert_batch_size": 64,
+    "lr": 1e-3,
+    "batch_size": 64,
+}
+PRETRAINED: dict[str, dict[str, Any]] = {
+    "paper": FINE_TUNE | {"expert_epochs": 5, "epochs": 10},
+    "small": FINE_TUNE | {"expert_epochs": 4, "epochs": 4, "size": 64},
+}
+
+BASELINES = ["finetune", "si", "er", "der", "agem", "derpp", "er-ace", "joint"]
+METHODS = ["dscnl", "plus", "frozen", *BASELINES]
+
+# Where the validation search (experiments.sweep lr) found better than the small preset's rate.
+SMALL_LR: dict[str, float] = {}
+
 DEFAULTS: dict[str, Any] = {
     "method": "dscnl",
     "seed": 0,
     "noise_type": "symmetric",
+    "pretrained": None,
     "filter": True,
     "memory": 500,
+    "sampler": "uncertainty",
+    "views": "mix",
     "beta": 1.0,
 }
+# The settings that make a run another experiment, and not the same one at another scale.
+ABLATIONS = [name for name in DEFAULTS if name not in ("method", "seed")]
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -107,7 +133,7 @@ def option(stages: list[int], text: str, **how: Any) -> dict[str, Any]:
 # Settings shape the results, so run.json records them. The first stage listed owns a setting:
 # a new value there outdates that stage and the later ones. Stage 01 takes them all.
 SETTINGS = {
-    "method": option([2, 3, 4], "the paper's method, or ours (dscnl)", choices=["dscnl", "plus"]),
+    "method": option([2, 3, 4], "the paper's, ours, or a baseline (dscnl)", choices=METHODS),
     "preset": option([1], "paper with CUDA, else small", choices=list(PRESETS)),
     "seed": option([1], "seed of the noise and the training (0)", type=number(int, 0, 2**32)),
     "size": option([1], "image side in pixels (preset)", type=number(int, 8, 512)),
@@ -115,11 +141,16 @@ SETTINGS = {
     "tasks": option([1], "classes in each task, such as 2,2,3 (pairs)", type=integers),
     "noise_type": option([1], "how labels flip (symmetric)", choices=["symmetric", "pair"]),
     "any_orientation": option([1], 'the images have no "up"', action="store_true"),
+    "pretrained": option(
+        [1], f"start from {HUB_WEIGHTS}, or from FILE", nargs="?", const=HUB_WEIGHTS, metavar="FILE"
+    ),
     "filter": option([2], "--no-filter keeps all", action=argparse.BooleanOptionalAction),
     "expert_epochs": option([2], "the expert's epochs on all labels (preset)", type=number(int, 1)),
     "expert_lr": option([2], "the expert's learning rate (preset)", type=number(float, 1e-9)),
     "expert_batch_size": option([2], "the expert's batch (preset)", type=number(int, 4, 65536)),
     "memory": option([3], "images in the replay memory (500)", type=number(int, 1)),
+    "sampler": option([3], "(uncertainty)", choices=["uncertainty", "random", "reservoir"]),
+    "views": option([3], "transforms behind the votes (mix)", choices=["mix", "affine", "pixel"]),
     "epochs": option([4], "training epochs a task (preset)", type=number(int, 1)),
     "lr": option([4], "peak learning rate (preset)", type=number(float, 1e-9)),
     "beta": option([4], "weight of the Mixup loss in Eq. 14 (1)", type=number(float, 0)),
@@ -130,10 +161,12 @@ SETTINGS = {
 CONTROLS = {
     "work": option([1], "working directory (runs/<dataset>-<noise>-<settings>)", type=Path),
     "data_dir": option([1], "folder of the MedMNIST files (~/.medmnist)", type=Path),
+    "append": option([1], "add the dataset's classes to --work as a task", action="store_true"),
     "overwrite": option([1], "replace the run in the working directory", action="store_true"),
     "device": option([1, 2, 3, 4, 5], "cpu, cuda or cuda:N (CUDA if present)", type=device),
     "task": option([2, 3, 4], "work on this task alone (all)", type=number(int, 1)),
     "split": option([5], "images to score (test)", choices=["test", "val"]),
+    "predict": option([5], "label this image or folder, in predictions.csv", type=Path),
 }
 
 
@@ -151,8 +184,42 @@ def given(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in SETTINGS if (value := getattr(args, name, None)) is not None}
 
 
-def defaults(preset: str, method: str) -> dict[str, Any]:
-    return DEFAULTS | PRESETS[preset] | (PLUS[preset] if method == "plus" else {})
+def complete(preset: str, chosen: dict[str, Any]) -> dict[str, Any]:
+    """All the settings, from the preset and those that were typed."""
+    settings = DEFAULTS | PRESETS[preset] | {"preset": preset}
+    method = chosen.get("method")
+    if method == "frozen" or chosen.get("pretrained"):
+        settings |= PRETRAINED[preset] | {"pretrained": HUB_WEIGHTS}
+    elif method == "plus":
+        settings |= PLUS[preset]
+    elif preset == "small" and method in SMALL_LR:
+        settings["lr"] = SMALL_LR[method]
+    return settings | chosen
+
+
+def default_tasks(classes: int) -> list[int]:
+    """Pairs, with an odd class joining the last."""
+    return [2] * (classes // 2 - 1) + [2 + classes % 2]
+
+
+def spell(settings: dict[str, Any]) -> list[str]:
+    """The words that would give these settings."""
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, bool) or value == HUB_WEIGHTS:
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            words += [flag(name), ",".join(map(str, value if isinstance(value, list) else [value]))]
+    return words
+
+
+def variant(settings: dict[str, Any], names: Iterable[str] = ABLATIONS) -> str:
+    """The method, and which of these settings depart from its own: "dscnl --memory 200"."""
+    usual = complete(settings["preset"], {"method": settings["method"]})
+    classes = len(settings.get("class_order", []))
+    usual |= {"class_order": list(range(classes)), "tasks": default_tasks(classes)}
+    departures = {name: settings[name] for name in names if settings[name] != usual.get(name)}
+    return " ".join([settings["method"], *spell(departures)])
 
 
 def default_work(args: argparse.Namespace) -> Path:
@@ -164,6 +231,8 @@ def default_work(args: argparse.Namespace) -> Path:
         label = setting.replace("_", "-")
         if isinstance(value, bool):
             words.append(label if value else f"no-{label}")
+        elif setting == "pretrained":
+            words.append(label)
         elif isinstance(value, list):
             words.append(label + ".".join(map(str, value)))
         else:
@@ -171,9 +240,9 @@ def default_work(args: argparse.Namespace) -> Path:
     return Path("runs", "-".join(words))
 
 
-def parse(stage: int, description: str | None) -> argparse.Namespace:
+def parse(stage: int, description: str | None, argv: list[str] | None = None) -> argparse.Namespace:
     """A stage's arguments. After --run-all it takes run_all.sh's, and skips finished work."""
-    argv = sys.argv[1:]
+    argv = argv or sys.argv[1:]
     run_all = argv[:1] == ["--run-all"]
     parser = Parser(
         prog="run_all.sh" if run_all else STAGES[stage],
@@ -182,7 +251,7 @@ def parse(stage: int, description: str | None) -> argparse.Namespace:
         allow_abbrev=False,
     )
     if run_all or stage == 1:
-        parser.add_argument("dataset", help="blood, path, another MedMNIST set, digits, or a .npz")
+        parser.add_argument("dataset", help="a MedMNIST set such as blood, digits, .npz or folder")
         parser.add_argument("noise", type=noise_rate, help="share of labels to corrupt, as 0.3")
     else:
         parser.add_argument("work", type=Path, help="the working directory that stage 01 made")
@@ -191,5 +260,11 @@ def parse(stage: int, description: str | None) -> argparse.Namespace:
             parser.add_argument(flag(name), **entry["how"])
     args = parser.parse_args(argv[run_all:])
     args.run_all = run_all
+    if not args.work and args.append:
+        parser.error("--append needs --work, the run to add to")
     args.work = (args.work or default_work(args)).expanduser()
     return args
+
+
+if __name__ == "__main__":  # run_all.sh asks which method stage 01 has recorded
+    print(json.loads((parse(1, None).work / "run.json").read_bytes())["settings"]["method"])

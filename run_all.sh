@@ -26,13 +26,26 @@ fi
 if [[ ${1:-} == test ]]; then
     PYTHONPATH=$here exec "$PYTHON" -m pytest "$here/tests" "${@:2}"
 fi
-for word in "$@"; do
+for word in "${@:---help}"; do
     [[ $word == -h || $word == --help ]] && exec "$PYTHON" "$here/01_make_noisy.py" --run-all --help
 done
 
 # With --run-all, a stage takes this script's arguments and skips the tasks that it has finished.
-"$PYTHON" "$here/01_make_noisy.py" --run-all "$@"    # corrupt the labels, cut the tasks
-"$PYTHON" "$here/02_filter.py" --run-all "$@"        # pick each task's clean samples
-"$PYTHON" "$here/03_sample_memory.py" --run-all "$@" # fill the replay memory
-"$PYTHON" "$here/04_replay_train.py" --run-all "$@"  # train, task after task
-"$PYTHON" "$here/05_eval.py" --run-all "$@"          # tables, results.json and figures
+arguments=("$@")
+run() { PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" "$here/$1" --run-all "${arguments[@]}"; }
+
+run 01_make_noisy.py # corrupt the labels, cut the tasks
+method=$(run options.py)
+case $method in
+dscnl | plus)
+    run 02_filter.py        # pick each task's clean samples
+    run 03_sample_memory.py # fill the replay memory
+    run 04_replay_train.py  # train, task after task
+    ;;
+frozen)
+    run 02_filter.py
+    run experiments/frozen.py
+    ;;
+*) run experiments/baselines.py ;;
+esac
+run 05_eval.py # tables, results.json and figures

@@ -1,4 +1,4 @@
-"""The working directory: run.json, whole files, the lock, and which work is still current.
+"""The working directory: run.json, each task's files, and which work is still current.
 
 Three rules keep a run out of a wrong state:
 
@@ -10,107 +10,59 @@ Three rules keep a run out of a wrong state:
 
 import argparse
 import ctypes
-import fcntl
-import hashlib
 import io
-import json
 import os
 import platform
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import options
-from common import Recipe
+from common import Recipe, ResNet18
+from storage import Refusal, load, lock, md5, partial_name, save
 
 FORMAT = 1
+INSTALLED = "DSCNL_INSTALLED" in os.environ  # run through the dscnl command
 CHUNK = 512  # images read or written at a time
 
 # What each stage writes in a task's folder. The first name is the one written last.
 OUTPUTS = {
     1: "labels.npy images.npy true_labels.npy val_images.npy val_labels.npy test_images.npy "
-    "test_labels.npy",
-    2: "clean.npy confidence.npy history.npy expert.pt filter.json beliefs.npy",
+    "test_labels.npy paths.json decoys.npy",
+    2: "clean.npy confidence.npy history.npy expert.pt filter.json beliefs.npy suspects.csv",
     3: "memory.pt uncertainty.npy",
-    4: "model.pt",
+    4: "model.pt carried.pt",
     5: "predictions.npy",
 }
 # The (stage, tasks back) whose outputs a stage builds on.
 NEEDS = {1: [], 2: [(1, 0)], 3: [(2, 0), (3, 1)], 4: [(2, 0), (3, 0), (3, 1), (4, 1)]}
+# A stand-in, in experiments/, counts as stage 04 and skips the stages that it replaces.
+STAND_INS = dict.fromkeys(options.BASELINES, "baselines") | {"frozen": "frozen"}
+STAND_IN_NEEDS = {
+    "baselines": {1: [], 4: [(1, 0), (4, 1)]},
+    "frozen": {1: [], 2: [(1, 0)], 4: [(2, 0), (4, 1)]},
+}
 RESULTS = {"test": "results.json", "val": "results_val.json"}
-FIGURES = ["confidence.png", "memory.png", "accuracy.png", "confusion.png"]
+FIGURES = ["confidence.png", "suspects.png", "memory.png", "accuracy.png", "confusion.png"]
 
 Step = tuple[int, int]  # a stage and a task
 
 
-class Refusal(Exception):
-    """Bad input. The message names the cause and the way out."""
-
-
-def md5(path: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+def last_learnt(finished: set[Step]) -> int:
+    """The last task with a current model, or 0."""
+    return max((task for stage, task in finished if stage == 4), default=0)
 
 
 def stamp(stage: int, task: int) -> str:
     return f"stage{stage} task{task}"
-
-
-def partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes its name only when whole."""
-    partial = partial_name(path)
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise Refusal(
-            f"cannot write {path} ({error.strerror or error}): free some disk space or choose "
-            "another --work, then repeat the command"
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def save(path: Path, value: Any) -> None:
-    buffer = io.BytesIO()  # given a file, torch.save hides a full disk behind its own error
-    if path.suffix == ".npy":
-        np.save(buffer, torch.as_tensor(value).cpu().numpy(), allow_pickle=False)
-    elif path.suffix == ".pt":
-        torch.save(value, buffer)
-    else:
-        buffer.write(json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
-    with atomic(path) as file:
-        file.write(buffer.getbuffer())
-
-
-def load(path: Path) -> Any:
-    try:
-        if path.suffix == ".npy":
-            return torch.from_numpy(np.load(path, allow_pickle=False))
-        if path.suffix == ".pt":
-            return torch.load(path, map_location="cpu", weights_only=True)
-        return json.loads(path.read_bytes())
-    except Exception as error:  # each reader has its own ways to fail
-        state = "damaged" if path.exists() else "missing"
-        raise Refusal(f"{path} is {state}: restore it, or run the stage that writes it") from error
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -118,17 +70,6 @@ def pick_device(name: str | None) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise Refusal(f"PyTorch finds no CUDA device {name!r} here: use --device cpu")
     return device
-
-
-def lock(work: Path) -> BinaryIO:
-    """Hold the directory until the returned file closes, as it does when the process dies."""
-    file = (work / ".lock").open("wb")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise Refusal(f"another run is using {work}: wait, or choose another --work") from None
-    return file
 
 
 def read_run(work: Path, advice: str = "stage 01 makes one") -> dict[str, Any]:
@@ -160,16 +101,21 @@ class Run:
         self.args, self.info = args, info
         self.work: Path = args.work
         self.settings: dict[str, Any] = info["settings"]
-        self.tasks = range(1, len(info["tasks"]) + 1)
+        self.stand_in = STAND_INS.get(self.settings["method"], "")
+        self.needs = STAND_IN_NEEDS.get(self.stand_in, NEEDS)
         self.device = pick_device(args.device or info["device"])
+
+    @property
+    def tasks(self) -> range:
+        return range(1, len(self.info["tasks"]) + 1)
 
     # ---- Files ----
 
     def path(self, task: int, name: str) -> Path:
         return self.work / f"task{task}" / name
 
-    def has(self, task: int, name: str) -> bool:
-        return self.path(task, name).exists()
+    def has(self, task: int, *names: str) -> bool:
+        return all(self.path(task, name).exists() for name in names)
 
     def load(self, task: int, name: str) -> Any:
         return load(self.path(task, name))
@@ -221,15 +167,27 @@ class Run:
     def recipe(self, prefix: str = "") -> Recipe:
         """The main model's recipe or, with the prefix "expert_", the expert's."""
         names = [f"{prefix}epochs", f"{prefix}lr", f"{prefix}batch_size", "any_orientation"]
-        return Recipe(*(self.settings[name] for name in names))
+        fine_tune = bool(self.settings["pretrained"])
+        return replace(Recipe(*(self.settings[name] for name in names)), fine_tune=fine_tune)
+
+    def network(self, outputs: int, levels: int = 1) -> ResNet18:
+        """A fresh network of the run's kind, on its device."""
+        model = ResNet18(outputs, self.info["channels"], self.settings["slim"], levels)
+        if self.settings["pretrained"]:
+            model.body.load_state_dict(load(self.work / "pretrained.pt"))
+        return model.to(self.device)
 
     # ---- What is current ----
 
     def steps(self) -> list[Step]:
-        return [(stage, task) for stage in NEEDS for task in self.tasks]
+        if self.settings["method"] == "joint":  # one model, from every task's images
+            return [*((1, task) for task in self.tasks), (4, self.tasks[-1])]
+        return [(stage, task) for stage in self.needs for task in self.tasks]
 
     def sources(self, stage: int, task: int) -> list[Step]:
-        return [(source, task - back) for source, back in NEEDS[stage] if task > back]
+        if self.settings["method"] == "joint" and stage == 4:
+            return self.steps()[:-1]
+        return [(source, task - back) for source, back in self.needs[stage] if task > back]
 
     def marker(self, stage: int, task: int) -> Path:
         return self.path(task, OUTPUTS[stage].split()[0])
@@ -261,7 +219,8 @@ class Run:
 
     def clear(self) -> None:
         """Delete every stage's outputs. Any file that the user put here stays."""
-        self.remove(set(self.steps()))
+        self.remove({(stage, task) for stage in OUTPUTS for task in self.tasks})
+        (self.work / "pretrained.pt").unlink(missing_ok=True)
         for task in self.tasks:
             with suppress(OSError):
                 self.path(task, "").rmdir()
@@ -275,13 +234,20 @@ class Run:
 
     def command(self, stage: int) -> str:
         """What to type to run a stage on this directory, in the way that this one was run."""
-        script = Path(sys.argv[0]).with_name(options.STAGES[stage])
-        words = ["dscnl", f"{stage:02}"] if "DSCNL_INSTALLED" in os.environ else ["python", script]
-        return shlex.join(map(str, [*words, self.work]))
+        if stage == 4 and self.stand_in:
+            words = ["dscnl"] if INSTALLED else ["python", "-m"]
+            words.append(f"experiments.{self.stand_in}")
+        elif INSTALLED:
+            words = ["dscnl", f"{stage:02}"]
+        else:
+            words = ["python", os.path.relpath(Path(__file__).with_name(options.STAGES[stage]))]
+        return shlex.join([*words, str(self.work)])
 
     def change_settings(self, stage: int) -> bool:
         """Take the settings typed after a stage's name. True if any is new."""
         changes = {k: v for k, v in options.given(self.args).items() if v != self.settings[k]}
+        if "method" in changes and (self.stand_in or changes["method"] in STAND_INS):
+            raise Refusal(f"--method {changes['method']} needs a run of its own: use run_all.sh")
         for name in changes:
             owner, flag = options.SETTINGS[name]["stages"][0], options.flag(name)
             if owner != stage:
@@ -289,8 +255,9 @@ class Run:
             if self.args.task:
                 raise Refusal(f"a new {flag} applies to every task: leave out --task")
         self.info["chosen"] |= changes
-        method = changes.get("method", self.settings["method"])
-        self.settings |= options.defaults(self.settings["preset"], method) | self.info["chosen"]
+        if "method" in changes:
+            self.settings |= options.complete(self.settings["preset"], self.info["chosen"])
+        self.settings |= changes
         check_settings(self.settings, len(self.info["class_names"]))
         return bool(changes)
 
@@ -316,9 +283,11 @@ class Run:
         check_task(self.args.task, len(self.tasks))
         changed, finished = self.change_settings(stage), self.finished()
         tasks: list[int] = []
-        for task in [self.args.task] if self.args.task else self.tasks:
+        for task in (t for s, t in self.steps() if s == stage and self.args.task in (None, t)):
             gone = not (changed or self.args.task or self.has(task, "images.npy"))
-            stands = (stage, task) in finished - self.dependants(stage, tasks)
+            current = finished - self.dependants(stage, tasks)
+            # Once a model has a task in it, that task's other files may go with its images.
+            stands = (stage, task) in current or (gone and task <= last_learnt(current))
             if stands and (self.args.run_all or gone):
                 print(f"task {task}: {'its images are gone, so kept' if gone else 'already done'}")
             else:
@@ -333,18 +302,23 @@ class Run:
             seed = np.random.SeedSequence([self.settings["seed"], stage, task])
             torch.manual_seed(int(seed.generate_state(1)[0]))
             yield task
-        self.print_next(stage)
+        self.print_next(stage, self.args.task)
 
-    def print_next(self, stage: int) -> None:
+    def print_next(self, stage: int, task: int | None) -> None:
         if not self.args.run_all:
-            alone = f" --task {self.args.task}" if stage in (2, 3) and self.args.task else ""
-            print(f"Next: {self.command(stage + 1)}{alone}")
+            following = min(later for later in [*self.needs, 5] if later > stage)
+            alone = f" --task {task}" if task and following < 5 else ""
+            print(f"Next: {self.command(following)}{alone}")
 
 
 def check_settings(settings: dict[str, Any], classes: int) -> None:
-    if settings["method"] == "plus" and settings["beta"] != options.DEFAULTS["beta"]:
-        raise Refusal("plus has no Mixup for --beta to weigh: use --method dscnl, or --beta 1")
-    if (memory := settings["memory"]) < classes:
+    method = settings["method"]
+    unused = {"dscnl": [], "plus": ["beta"], "frozen": ["beta", "sampler", "views", "memory"]}
+    for name in unused.get(method, ["beta", "sampler", "views", "filter"]):
+        if settings[name] != options.DEFAULTS[name]:
+            words = options.spell({name: settings[name]})
+            raise Refusal(f"{method} has no use for {words[0]}: leave it out, or choose dscnl")
+    if (memory := settings["memory"]) < classes and method != "frozen":
         raise Refusal(f"a memory of {memory} cannot hold {classes} classes: raise --memory")
 
 
@@ -357,7 +331,8 @@ def check_task(task: int | None, tasks: int) -> None:
 def one_line_errors(stage: int) -> Iterator[None]:
     prefix = "--expert-" if stage == 2 else "--"
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # so that a log file keeps up with the run
+        # A log file keeps up with the run, and no class name is unprintable.
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
         yield
     except (Refusal, OSError) as error:
@@ -373,14 +348,19 @@ def one_line_errors(stage: int) -> Iterator[None]:
 
 
 @contextmanager
+def hold(args: argparse.Namespace) -> Iterator[Run]:
+    read_run(args.work)  # before the lock, which would leave a file in a stranger's folder
+    with lock(args.work):
+        yield Run(args, read_run(args.work))
+
+
+@contextmanager
 def open_run(stage: int, description: str | None) -> Iterator[Run]:
     """Parse the options of one of stages 02-05, and hold its working directory."""
     args = options.parse(stage, description)
     tune_process()
-    with one_line_errors(stage):
-        read_run(args.work)  # before the lock, which would leave a file in a stranger's folder
-        with lock(args.work):
-            yield Run(args, read_run(args.work))
+    with one_line_errors(stage), hold(args) as run:
+        yield run
 
 
 def tune_process() -> None:
@@ -392,9 +372,14 @@ def tune_process() -> None:
         libc.mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
 
 
-def launch(stage: int, description: str | None, compute: Callable[[Run, int], None]) -> None:
-    """The main of stages 02-04: call compute for each task that is due."""
+def launch(
+    stage: int, description: str | None, compute: Callable[[Run, int], None], stand_in: str = ""
+) -> None:
+    """The main of stages 02-04 and their stand-ins: call compute for each task that is due."""
     with open_run(stage, description) as run:
-        print(f"\n{options.STAGES[stage]}")
+        if stage not in run.needs or (stage == 4 and stand_in != run.stand_in):
+            method = run.settings["method"]
+            raise Refusal(f"--method {method} has no such stage: it trains by {run.command(4)}")
+        print(f"\n{Path(sys.argv[0]).name}")
         for task in run.todo(stage):
             compute(run, task)

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
+import storage
 import workdir
 
 replay, evaluate = import_module("04_replay_train"), import_module("05_eval")
@@ -46,7 +47,7 @@ def report(name: str, run: workdir.Run) -> None:
     checkpoint, cells = run.load(run.tasks[-1], "model.pt"), []
     for split in "val", "test":
         hits = [
-            common.classify(checkpoint, run.images(task, f"{split}_images.npy"))
+            common.classify(checkpoint, run.images(task, f"{split}_images.npy"))[0]
             == run.load(task, f"{split}_labels.npy")
             for task in run.tasks
         ]
@@ -66,7 +67,7 @@ def main() -> None:
             argparse.Namespace(work=work, device=None, task=None, run_all=False), info
         )
         if run.settings["method"] != "plus" or (4, run.tasks[-1]) not in run.finished():
-            raise workdir.Refusal(f"{source} is no finished run of plus: use --method plus")
+            raise storage.Refusal(f"{source} is no finished run of plus: use --method plus")
         report("all of plus", run)
         for name, (method, replacements) in ROWS.items():
             run.settings["method"] = method

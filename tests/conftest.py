@@ -1,4 +1,5 @@
 import importlib
+import json
 import runpy
 import shutil
 import sys
@@ -13,7 +14,7 @@ import options
 ROOT = Path(__file__).resolve().parent.parent
 QUICK = ["--preset", "small", "--device", "cpu", "--size", "8", "--batch-size", "96"]
 QUICK += ["--expert-batch-size", "96"]
-QUICK += ["--epochs", "4", "--expert-epochs", "2", "--memory", "20"]
+QUICK += ["--epochs", "4", "--expert-epochs", "2", "--memory", "40"]
 
 
 def module(stage):
@@ -21,14 +22,14 @@ def module(stage):
 
 
 def stage(number, *words):
-    """Run a stage's script in this process, which saves importing torch again."""
-    script = str(ROOT / options.STAGES[number])
+    """Run a stage, or an experiment by name, in this process: it saves importing torch again."""
+    script = str(ROOT / options.STAGES.get(number, f"experiments/{number}.py"))
     with mock.patch.object(sys, "argv", [script, *map(str, words)]):
         runpy.run_path(script, run_name="__main__")
 
 
-def run_all(*words, last=5):
-    for number in range(1, last + 1):
+def run_all(*words, last=5, stages=None):
+    for number in stages or range(1, last + 1):
         stage(number, "--run-all", *words)
 
 
@@ -57,6 +58,10 @@ def toy_arrays(classes=4):
         images, labels = colours(count * classes, classes, rng)
         arrays |= {f"{split}_images": images, f"{split}_labels": labels[:, None].astype(np.uint8)}
     return arrays
+
+
+def results(work, name="results.json"):
+    return json.loads((work / name).read_text())
 
 
 def files(work):

@@ -3,14 +3,18 @@ import torch
 import torchvision
 
 import common
+import sources
 
 
-def test_the_full_network_is_the_standard_resnet18():
-    ours, theirs = common.ResNet18(10, slim=False), torchvision.models.resnet18(num_classes=10)
-    for mine, other in zip(ours.state_dict().values(), theirs.state_dict().values(), strict=True):
-        mine.copy_(other)
-    x = torch.rand(2, 3, 64, 64)
-    assert torch.allclose(ours(x), theirs(4 * x - 2), atol=1e-3)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_full_network_with_torchvisions_weights_is_its_resnet18(tmp_path, channels):
+    ours, theirs = common.ResNet18(10, channels, slim=False), torchvision.models.resnet18()
+    theirs.fc, x = torch.nn.Identity(), torch.rand(4, channels, 64, 64)
+    theirs(torch.randn(4, 3, 64, 64))  # gives each batch norm statistics of its own
+    torch.save(dict(reversed(theirs.state_dict().items())), tmp_path / "weights.pth")
+    ours.body.load_state_dict(sources.load_weights(str(tmp_path / "weights.pth"), channels))
+    expected = theirs.eval()((4 * x - 2).expand(-1, 3, -1, -1))
+    assert torch.allclose(ours.eval().features(x), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("any_orientation", [False, True])
@@ -54,5 +58,7 @@ def test_classify_weighs_in_the_prior_and_never_answers_with_the_spare_output():
     model, images = common.ResNet18(3), torch.zeros(1, 8, 8, 3, dtype=torch.uint8)
     model.head.weight.data.zero_()
     model.head.bias.data = torch.tensor([0.2, 0.1, 0.7]).log()
-    for prior, expected in ([1, 1], 5), ([1, 3], 2):
-        assert common.classify(model.checkpoint([5, 2], prior=prior, turns=4), images) == expected
+    # The last prior is raised to a fifth of the commonest class's.
+    for prior, label, p in ([1, 1], 5, 2 / 3), ([1, 3], 2, 3 / 5), ([1, 100], 2, 5 / 7):
+        ids, confidence = common.classify(model.checkpoint([5, 2], prior=prior, turns=4), images)
+        assert ids == label and confidence == pytest.approx(p)

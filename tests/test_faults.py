@@ -11,7 +11,7 @@ import torch
 from conftest import QUICK, files, refusal, run_all, stage
 
 import common
-import workdir
+import storage
 
 
 def edit_clean(work, task):
@@ -62,7 +62,7 @@ def test_a_new_setting_is_recorded_and_removes_what_depends_on_it(work, same_run
     assert len(torch.load(work / "task2/memory.pt", weights_only=True)["labels"]) == 8
     assert not [*work.glob("*/model.pt"), *work.glob("*.png"), *work.glob("results*")]
     assert (work / "task2/clean.npy").exists()
-    assert "memory 8, not 20" in refusal(capsys, 1, "--run-all", *same_run)
+    assert "memory 8, not 40" in refusal(capsys, 1, "--run-all", *same_run)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,9 @@ def test_what_cannot_be_recomputed_is_kept(work, same_run, capsys):
     assert "cannot be computed" in refusal(capsys, 2, work, "--task", 1)
     for number in 2, 3, 4, 5:
         stage(number, work)
-    assert files(work) == before
+    # The sheet of suspects no longer shows the deleted images.
+    assert [name for name, data in files(work).items() if data != before[name]] == ["suspects.png"]
+    assert files(work).keys() == before.keys()
 
 
 def test_other_settings_overwrite_only_when_asked(work, toy, capsys):
@@ -105,7 +107,7 @@ def test_a_strangers_directory_is_left_alone(toy, tmp_path, capsys, name):
 
 def test_a_second_run_is_turned_away(work, same_run, capsys):
     before = files(work)
-    with workdir.lock(work):
+    with storage.lock(work):
         assert "another run" in refusal(capsys, 1, *same_run, "--overwrite")
         assert "another run" in refusal(capsys, 4, work)
     assert files(work) == before

@@ -10,6 +10,7 @@ from pytest import approx
 from torch import tensor
 
 import common
+import options
 
 noise, sieve, sampler, replay, scores = map(module, range(1, 6))
 
@@ -30,7 +31,7 @@ def test_noise_reproduces_table_1():
 
 
 def test_tasks_are_pairs_with_an_odd_class_in_the_last():
-    assert [noise.default_task_sizes(n) for n in (2, 3, 8, 9)] == [[2], [3], [2] * 4, [2, 2, 2, 3]]
+    assert [options.default_tasks(n) for n in (2, 3, 8, 9)] == [[2], [3], [2] * 4, [2, 2, 2, 3]]
     assert noise.cut_tasks([4, 0, 3, 1, 2], [2, 3]) == [[4, 0], [3, 1, 2]]
 
 

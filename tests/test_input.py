@@ -10,7 +10,7 @@ import torchvision.datasets.utils
 from conftest import QUICK, refusal, stage, toy_arrays
 from medmnist import INFO
 
-import workdir
+import storage
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("blod 0.3", "neither a known dataset nor a file"),
+        ("blod 0.3", "neither a known dataset nor a path"),
         ("chest 0.3", "multi-label"),
         ("OrganMNIST3D 0.3", "3D"),
         ("blood 0.3 --size 32", "28, 64, 128, 224"),
@@ -35,7 +35,9 @@ def elsewhere(tmp_path, monkeypatch):
         ("digits 0.3 --class-order 0,1,1", "each class from 0 to 9"),
         ("digits 0.3 --tasks 5,4", "add up to 10"),
         ("digits 0.3 --epochs 0", "at least 1"),
-        ("digits 0.3 --method plus --beta 0", "no Mixup"),
+        ("digits 0.3 --method plus --beta 0", "no use for --beta"),
+        ("digits 0.3 --method er --sampler random", "no use for --sampler"),
+        ("digits 0 --append", "needs --work"),
         ("digits 0.3 --epoch 3", "unrecognized"),
         ("digits 0.3 --device cuda", "--device cpu"),
         ("--run-all digits 0.3 --task 6", "from 1 to 5"),
@@ -88,11 +90,11 @@ def test_a_failed_download_says_what_to_do_and_leaves_no_file(capsys, monkeypatc
 
 def test_a_medmnist_file_in_the_data_dir_is_used_as_it_is(capsys):
     np.savez("pathmnist.npz", **toy_arrays(9))
-    checksum = workdir.md5(Path("pathmnist.npz"))
+    checksum = storage.md5(Path("pathmnist.npz"))
     stage(1, "PathMNIST", 0.3, "--data-dir", ".", "--preset", "small", "--seed", 2)
     assert "not the official" in capsys.readouterr().out
     info = json.loads(Path("runs/pathmnist-0.3-small-seed2/run.json").read_text())
-    assert info["dataset"]["md5"] == checksum == workdir.md5(Path("pathmnist.npz"))
+    assert info["dataset"]["md5"] == checksum == storage.md5(Path("pathmnist.npz"))
     assert info["tasks"] == [[0, 1], [2, 3], [4, 5], [6, 7, 8]]
     assert info["settings"]["any_orientation"]
 
@@ -100,7 +102,7 @@ def test_a_medmnist_file_in_the_data_dir_is_used_as_it_is(capsys):
 def test_digits_tasks_are_cut_by_the_noisy_label_and_test_labels_stay_clean(capsys):
     for noise in 0, 0.3:
         stage(1, "digits", noise, "--size", 28)
-    task = {path.stem: np.load(path) for path in Path("runs/digits-0.3-size28/task2").iterdir()}
+    task = {path.stem: np.load(path) for path in Path("runs/digits-0.3-size28/task2").glob("*.npy")}
     assert task["images"].shape == (len(task["labels"]), 28, 28, 1)
     assert set(task["labels"]) == {2, 3} and len(set(task["true_labels"])) > 5
     assert np.array_equal(

@@ -1,6 +1,5 @@
 """The pipeline end to end, as people run it."""
 
-import json
 import os
 import re
 import shutil
@@ -12,15 +11,11 @@ import time
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, ROOT, files, module, run_all, stage, toy_arrays
+from conftest import QUICK, ROOT, files, module, results, run_all, stage, toy_arrays
 
 import common
 
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable}
-
-
-def results(work, name="results.json"):
-    return json.loads((work / name).read_text())
 
 
 @pytest.mark.parametrize("method", ["dscnl", "plus"])
@@ -35,7 +30,7 @@ def test_it_learns_and_the_report_matches_the_files(finished, method):
         correct = read["labels"] == read["true_labels"]
         assert row["purity"] == pytest.approx(100 * correct[read["clean"]].mean())
         assert read["labels"].dtype == np.int64 and read["clean"].dtype == bool
-    assert len(list(work.glob("*.png"))) == 4
+    assert len(list(work.glob("*.png"))) == 5
 
 
 def test_run_all_killed_and_repeated_gives_the_same_files(finished, toy, tmp_path):
@@ -158,7 +153,7 @@ def test_a_class_of_one_image_and_a_task_without_test_images(tmp_path, method):
     np.savez(tmp_path / "few.npz", **{k: a[keep[k.split("_")[0]]] for k, a in arrays.items()})
     run_all(tmp_path / "few.npz", 0, *QUICK, "--method", method, "--work", tmp_path / "work")
     memory = torch.load(tmp_path / "work/task2/memory.pt", weights_only=True)
-    assert memory["labels"].bincount().tolist() == [5, 5, 5, 1]
+    assert memory["labels"].bincount().tolist() == [10, 10, 10, 1]
     assert results(tmp_path / "work")["accuracy_matrix"][1][1] is None
 
 

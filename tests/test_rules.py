@@ -21,7 +21,7 @@ def test_a_task_needs_only_its_own_training_files_and_the_last_memory_and_model(
     for task in 1, 2:
         folder = work / f"task{task}"
         folder.mkdir()
-        for name in "images.npy", "labels.npy":
+        for name in "images.npy", "labels.npy", "paths.json":
             shutil.copy(finished[method] / folder.name / name, folder)
         for number in 2, 3, 4:
             stage(number, work, "--task", task)
@@ -37,8 +37,8 @@ def test_the_memory_is_bounded_and_the_model_holds_no_samples(finished, method):
     for task, seen in (1, [0, 1]), (2, [0, 1, 2, 3]):
         folder = finished[method] / f"task{task}"
         memory = torch.load(folder / "memory.pt", weights_only=True)
-        assert {len(tensor) for tensor in memory.values()} == {20}
-        assert memory["images"].untyped_storage().nbytes() == 20 * 8 * 8 * 3
+        assert {len(tensor) for tensor in memory.values()} == {40}
+        assert memory["images"].untyped_storage().nbytes() == 40 * 8 * 8 * 3
         model = torch.load(folder / "model.pt", weights_only=True)
         assert model["classes"] == seen and model.keys() == {
             "state",

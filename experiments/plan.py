@@ -1,0 +1,47 @@
+"""The named tables: which runs make each row. sweep.py runs them, and tables.py reports them."""
+
+import options
+
+RATES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
+SEARCHED = [0.001, 0.003, 0.01]
+
+# Each table's title, noise rates and rows. A row is what follows --method.
+TABLES: dict[str, tuple[str, list[float], list[str]]] = {
+    "methods": (
+        "The paper's comparison (Tables 2 and 4)",
+        RATES,
+        ["finetune", "si", "er", "der", "agem", "dscnl", "plus"],
+    ),
+    "stronger": ("Baselines that the paper left out", RATES, ["derpp", "er-ace", "joint"]),
+    "clean": ("With no noise", [0], ["joint", "dscnl", "plus"]),
+    "sampler": (
+        "How the memory is sampled (Table 8)",
+        RATES,
+        ["dscnl --sampler random", "dscnl --sampler reservoir", "dscnl"],
+    ),
+    "memory": (
+        "The memory's size (Tables 10 and 11)",
+        RATES,
+        ["dscnl --memory 200", "dscnl", "dscnl --memory 1000", "plus --memory 200"],
+    ),
+    "views": (
+        "The views behind the votes (Table 12)",
+        RATES,
+        ["dscnl --views affine", "dscnl --views pixel", "dscnl"],
+    ),
+    "parts": (
+        "Without the filter, and without Mixup",
+        RATES,
+        ["dscnl --no-filter", "dscnl --beta 0.0", "dscnl"],
+    ),
+    "pair": (
+        "Pair noise",
+        [0.2, 0.3],
+        ["dscnl --noise-type pair", "plus --noise-type pair", "plus --noise-type pair --no-filter"],
+    ),
+    "lr": (
+        "The baselines' learning rates, on the validation split",
+        [0.3],
+        [f"{method} --lr {lr}" for method in options.BASELINES for lr in SEARCHED],
+    ),
+}

@@ -1,0 +1,152 @@
+"""Run one of the paper's tables, or of ours.
+
+    python -m experiments.sweep methods blood --preset small --seeds 0 1 2
+    python -m experiments.sweep methods blood --preset paper --print > commands.txt
+
+Finished runs are skipped, and a run starts from another's files as far as their settings agree.
+Any other option, such as --data-dir, goes on to run_all.sh.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import options
+import storage
+import workdir
+from experiments.plan import TABLES
+
+RUN_ALL = Path(__file__).resolve().parent.parent / "run_all.sh"
+
+
+def first_difference(settings: dict[str, Any], other: dict[str, Any]) -> int:
+    """The first stage that these settings would make differently, or 5 if none."""
+    differing = [n for n in options.SETTINGS if n in settings and settings[n] != other[n]]
+    return min((options.SETTINGS[name]["stages"][0] for name in differing), default=5)
+
+
+def shared_stages(args: argparse.Namespace, donor: workdir.Run) -> int:
+    """How many stages of another run are current, and just what this one would compute."""
+    chosen = options.given(args)
+    unknown = (donor.info["chosen"].keys() - chosen.keys()) & {
+        "class_order",
+        "tasks",
+        "any_orientation",
+    }
+    if unknown or donor.info["noise"] != args.noise or donor.info["appended"]:
+        return 0
+    limit = first_difference(options.complete(args.preset, chosen), donor.settings)
+    if limit == 1:
+        return 0
+    unfinished = set(donor.steps()) - donor.finished()
+    return min([limit, *(stage for stage, _ in unfinished)]) - 1
+
+
+def borrow(args: argparse.Namespace) -> None:
+    """Start a new working directory from the one beside it that has the most in common."""
+    donors = [
+        workdir.Run(argparse.Namespace(work=path.parent, device="cpu"), storage.load(path))
+        for path in sorted(args.work.parent.glob("[!.]*/run.json"))
+    ]
+    donors = [run for run in donors if all(run.has(task, "images.npy") for task in run.tasks)]
+    shared = [shared_stages(args, donor) for donor in donors]
+    if not (stages := max(shared, default=0)):
+        return
+    donor, chosen = donors[shared.index(stages)], options.given(args)
+    steps = [step for step in donor.steps() if step[0] <= stages]
+    stamps = [workdir.stamp(*step) for step in steps]
+    info = donor.info | {
+        "settings": donor.settings | options.complete(args.preset, chosen),
+        "chosen": chosen,
+        "device": args.device,
+        "read": {name: read for name, read in donor.info["read"].items() if name in stamps},
+    }
+    paths = [donor.path(task, name) for s, task in steps for name in workdir.OUTPUTS[s].split()]
+    with (
+        storage.lock(donor.work),
+        tempfile.TemporaryDirectory(prefix=".", dir=args.work.parent) as folder,
+    ):
+        draft = Path(folder, "run")
+        for path in filter(Path.exists, [*paths, donor.work / "pretrained.pt"]):
+            target = draft / path.relative_to(donor.work)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # Images are linked, to spare the disk. The rest is copied, since people edit it.
+            (os.link if path.name.endswith("images.npy") else shutil.copy)(path, target)
+        storage.save(draft / "run.json", info)
+        draft.rename(args.work)
+    print(f"reusing {donor.work} up to stage {stages:02}")
+
+
+def is_finished(args: argparse.Namespace) -> bool:
+    path = args.work / workdir.RESULTS[args.split or "test"]
+    if not path.exists() or "faa" not in (results := storage.load(path)):
+        return False
+    return (
+        first_difference(options.complete(args.preset, options.given(args)), results["settings"])
+        == 5
+    )
+
+
+def plan(sweep: argparse.Namespace, more: list[str]) -> list[list[str]]:
+    """run_all.sh's arguments for each run of the table."""
+    _, rates, rows = TABLES[sweep.table]
+    rows = [row for row in rows if row.split()[0] in sweep.methods]
+    more = [*more, "--split", "val"] if sweep.table == "lr" else more
+    runs = []
+    for seed, rate, row in itertools.product(sweep.seeds, sweep.noise or rates, rows):
+        words = [sweep.dataset, f"{rate:g}", "--preset", sweep.preset, "--seed", seed]
+        words += ["--method", *row.split(), *more]
+        name = options.parse(1, None, ["--run-all", *words]).work.name
+        runs.append([*words, "--work", str(sweep.out / name)])
+    return runs
+
+
+def main() -> None:
+    parser = options.Parser(description=__doc__, allow_abbrev=False)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("table", choices=list(TABLES))
+    parser.add_argument("dataset")
+    parser.add_argument("--preset", choices=list(options.PRESETS), required=True)
+    parser.add_argument("--seeds", nargs="+", default=["0"], help="(0)")
+    parser.add_argument("--noise", nargs="+", type=options.noise_rate, help="(the table's rates)")
+    parser.add_argument("--methods", nargs="+", choices=options.METHODS, default=options.METHODS)
+    parser.add_argument("--out", type=Path, help="where the runs go (runs/<dataset>-<preset>)")
+    parser.add_argument("--print", action="store_true", help="list the commands, and run none")
+    sweep, more = parser.parse_known_args()
+    if taken := {"--seed", "--method", "--work"} & {word.partition("=")[0] for word in more}:
+        parser.error(f"the sweep sets {taken.pop()} itself: use --seeds, --methods or --out")
+    sweep.out = sweep.out or Path("runs", f"{Path(sweep.dataset).stem.lower()}-{sweep.preset}")
+
+    failed = []
+    for words in plan(sweep, more):
+        args, command = (
+            options.parse(1, None, ["--run-all", *words]),
+            ["bash", str(RUN_ALL), *words],
+        )
+        if is_finished(args):
+            continue
+        print(shlex.join(["env", f"PYTHON={sys.executable}", *command]))
+        if sweep.print:
+            continue
+        if not args.work.exists():
+            with contextlib.suppress(storage.Refusal, OSError):  # then it computes its own
+                borrow(args)
+        if subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}).returncode:
+            failed.append(str(args.work))
+    if failed:
+        sys.exit(f"error: these runs failed; repeat the command to retry: {', '.join(failed)}")
+    if not sweep.print:
+        print(f"\nThe table's runs are finished. experiments.tables reports {sweep.out}")
+
+
+if __name__ == "__main__":
+    with workdir.one_line_errors(1):
+        main()

@@ -1,0 +1,261 @@
+"""Turn a sweep's results into Markdown and CSV tables, and the paper's Figures 4 and 5.
+
+    python -m experiments.tables runs/blood-small
+
+Writes tables.md, a CSV for each table, faa.png and tasks.png. A cell is the mean over the seeds
+found, with their standard deviation, and the paper's figure in brackets.
+"""
+
+import argparse
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+import figures
+import options
+import storage
+import workdir
+from experiments.plan import RATES, SEARCHED, TABLES
+from storage import Refusal
+
+PAPER = storage.load(Path(__file__).resolve().parent.parent / "published.json")
+DETAILED = 0.3  # the noise rate of the paper's Tables 3, 5, 7 and 9
+SCALE = [name for name in options.SETTINGS if name not in [*options.DEFAULTS, "preset", "lr"]]
+CHARTED = TABLES["methods"][2] + TABLES["stronger"][2]
+
+Result = dict[str, Any]  # a results.json
+
+
+class Cell(NamedTuple):
+    values: list[float]  # one a seed
+    paper: float | None = None
+
+    def numbers(self) -> list[float | None]:
+        mean = statistics.mean(self.values) if self.values else None
+        spread = statistics.stdev(self.values) if len(self.values) > 1 else None
+        return [mean, spread, len(self.values), self.paper]
+
+    def text(self) -> str:
+        ours = " ± ".join(f"{n:.1f}" for n in self.numbers()[:2] if n is not None)
+        return (ours if self.paper is None else f"{ours} ({self.paper:.1f})").strip()
+
+
+class Table(NamedTuple):
+    name: str
+    title: str
+    header: list[str]
+    rows: dict[str, list[Cell]]
+
+
+def at(rows: Any, *keys: Any) -> Any:
+    """rows[a][b]..., or None where the paper or a run has no such entry."""
+    try:
+        for key in keys:
+            rows = rows[key]
+    except (LookupError, TypeError):
+        return None
+    return rows
+
+
+class Results:
+    """The finished runs in a folder, by variant ("dscnl --memory 200"), noise rate and split."""
+
+    def __init__(self, folder: Path) -> None:
+        found = [
+            r
+            for path in sorted(folder.glob("*/results*.json"))
+            if "faa" in (r := storage.load(path))
+        ]
+        if not found:
+            raise Refusal(f"{folder} holds no finished run: give the folder that the sweep made")
+        if len({(r["dataset"]["md5"], r["settings"]["preset"]) for r in found}) > 1:
+            raise Refusal(f"{folder} mixes datasets or presets: keep each in a folder of its own")
+        self.dataset, self.preset = found[0]["dataset"], found[0]["settings"]["preset"]
+        first = found[0]["settings"]
+        self.tasks, self.classes = len(first["tasks"]), len(first["class_order"])
+        # What all the runs share, such as fewer epochs, heads the report and names no row.
+        same = [name for name in SCALE if all(r["settings"][name] == first[name] for r in found)]
+        self.shared = {name: first[name] for name in same}
+        self.naming = [n for n in options.SETTINGS if n not in ["method", "preset", "seed", *same]]
+        self.runs: dict[tuple[str, float, str], dict[int, Result]] = defaultdict(dict)
+        for r in found:
+            key = options.variant(r["settings"], self.naming), r["noise"], r["split"]
+            self.runs[key][r["settings"]["seed"]] = r
+
+    def name(self, row: str) -> str:
+        """A row of the plan, less what is the default anyway."""
+        args = options.parse(1, None, ["-", "0", "--method", *row.split()])
+        settings = options.complete(self.preset, options.given(args))
+        return options.variant(settings, [n for n in self.naming if getattr(args, n) is not None])
+
+    def values(self, row: str, noise: float, *keys: Any, split: str = "test") -> list[float]:
+        runs = self.runs.get((self.name(row), noise, split), {}).values()
+        return [value for run in runs if (value := at(run, *keys)) is not None]
+
+    def cell(self, row: str, noise: float, measure: str = "faa", split: str = "test") -> Cell:
+        column = PAPER["noise"].index(noise) if noise in PAPER["noise"] else None
+        paper = at(PAPER, self.dataset["name"], measure, row, column)
+        return Cell(self.values(row, noise, measure, split=split), paper)
+
+    def detail(self, name: str) -> Any:
+        return PAPER["details"].get(f"{self.dataset['name']} {name}")
+
+
+def faa_tables(results: Results) -> Iterator[Table]:
+    planned = {results.name(row) for _, _, rows in TABLES.values() for row in rows}
+    found = sorted({noise for _, noise, _ in results.runs})
+    others = sorted({row for row, _, split in results.runs if split == "test"} - planned)
+    for name, (title, rates, rows) in (TABLES | {"other": ("Other runs", found, others)}).items():
+        rates = sorted({*rates, *(set(found) - {0, *RATES})}) if name == "methods" else rates
+        split = "val" if name == "lr" else "test"
+        cells = {row: [results.cell(row, rate, split=split) for rate in rates] for row in rows}
+        header = ["FAA at noise", *map(str, rates)]
+        if name == "lr":  # a row a method, and a column a rate
+            header = ["FAA at learning rate", *map(str, SEARCHED)]
+            cells = {m: [cells[f"{m} --lr {lr}"][0] for lr in SEARCHED] for m in options.BASELINES}
+        yield Table(name, title, header, cells)
+
+
+def filter_table(results: Results) -> Table:
+    rows = {}
+    for method in "dscnl", "plus":
+        for measure in "purity", "recall":
+            rows[f"{method}, {measure}"] = [
+                results.cell(method, r, f"filter_{measure}") for r in RATES
+            ]
+        errors = [
+            [
+                100 * statistics.mean(abs(t["estimated_noise"] - t["true_noise"]) for t in tasks)
+                for tasks in results.values(method, rate, "filter")
+            ]
+            for rate in RATES
+        ]
+        rows[f"{method}, error of the noise estimate"] = list(map(Cell, errors))
+    for task in range(results.tasks):
+        rows[f"dscnl, purity in task {task + 1}"] = [
+            Cell(
+                results.values("dscnl", rate, "filter", task, "purity"),
+                at(results.detail("filter purity"), str(rate), task),
+            )
+            for rate in RATES
+        ]
+    return Table("filter", "The filter (Table 6)", ["at noise", *map(str, RATES)], rows)
+
+
+def matrix_rows(
+    results: Results, rows: list[str], key: str, paper: Any, width: int
+) -> dict[str, list[Cell]]:
+    return {
+        f"{row}, after task {task + 1}": [
+            Cell(results.values(row, DETAILED, key, task, k), at(paper, row, task, k))
+            for k in range(width)
+        ]
+        for row in rows
+        for task in range(results.tasks)
+    }
+
+
+def all_tables(results: Results) -> list[Table]:
+    """Every table that has a measured cell."""
+    tasks, classes = results.tasks, results.classes
+    rows = TABLES["methods"][2] + TABLES["sampler"][2][:-1]
+    accuracy = Table(
+        "accuracy",
+        f"Accuracy after each task at noise {DETAILED} (Tables 3, 5 and 9)",
+        ["on task", *(str(task + 1) for task in range(tasks))],
+        matrix_rows(
+            results, rows, "accuracy_matrix", results.detail(f"accuracy at {DETAILED}"), tasks
+        ),
+    )
+    paper = results.detail(f"memory purity at {DETAILED}")
+    purity = Table(
+        "memory-purity",
+        f"The memory's purity at noise {DETAILED} (Table 7)",
+        ["class", *map(str, range(classes))],
+        matrix_rows(results, ["dscnl"], "memory_purity_matrix", paper, classes),
+    )
+    tables = [*faa_tables(results), filter_table(results), purity, accuracy]
+    return [t for t in tables if any(cell.values for row in t.rows.values() for cell in row)]
+
+
+def markdown(table: Table) -> str:
+    rows = [
+        [name.replace("|", "\\|"), *(c.text() for c in cells)] for name, cells in table.rows.items()
+    ]
+    return "\n".join(
+        f"| {' | '.join(row)} |" for row in [table.header, ["---"] * len(table.header), *rows]
+    )
+
+
+def csv_rows(table: Table) -> Iterator[list[Any]]:
+    yield ["row", table.header[0], "mean", "std", "seeds", "paper"]
+    for name, cells in table.rows.items():
+        for column, cell in zip(table.header[1:], cells, strict=True):
+            yield [name, column, *cell.numbers()]
+
+
+def faa_chart(results: Results) -> Figure:
+    figure = Figure((7.5, 4.2), layout="tight")
+    axes = figure.add_subplot(xlabel="noise rate", ylabel="FAA (%)", ylim=(0, 100), xticks=RATES)
+    for index, method in enumerate(CHARTED):
+        cells = {rate: results.cell(method, rate).numbers() for rate in RATES}
+        if known := {rate: cell for rate, cell in cells.items() if cell[0] is not None}:
+            means, spreads = ([cell[k] or 0 for cell in known.values()] for k in (0, 1))
+            width = 2.5 if method in ("dscnl", "plus") else 1
+            axes.errorbar(
+                list(known), means, spreads, marker=".", c=f"C{index}", lw=width, label=method
+            )
+    if paper := at(PAPER, results.dataset["name"], "faa", "dscnl"):
+        axes.plot(PAPER["noise"], paper, "k--", linewidth=1, label="DSCNL in the paper")
+    axes.grid(alpha=0.3)
+    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def tasks_chart(results: Results) -> Figure:
+    """Figure 4 for blood, and Figure 5 for path: the average accuracy after each task."""
+    figure, after, lines = Figure((10, 6), layout="constrained"), range(1, results.tasks + 1), {}
+    for panel, rate in enumerate(RATES, 1):
+        axes = figure.add_subplot(2, 3, panel, title=f"noise {rate}", ylim=(0, 100), xticks=after)
+        for index, method in enumerate(CHARTED):
+            if matrices := results.values(method, rate, "accuracy_matrix"):
+                rows = [
+                    [v for m in matrices for v in m[task - 1] if v is not None] for task in after
+                ]
+                means = [statistics.mean(row) if row else math.nan for row in rows]
+                (lines[method],) = axes.plot(after, means, ".-", color=f"C{index}")
+        axes.grid(alpha=0.3)
+    figure.legend(lines.values(), lines, frameon=False, loc="outside right center")
+    figure.supxlabel("after task")
+    figure.supylabel("average accuracy (%)")
+    return figure
+
+
+def main() -> None:
+    parser = options.Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="holds a folder for each run")
+    parser.add_argument("--out", type=Path, help="where to write (the folder's tables/)")
+    args = parser.parse_args()
+    results, out = Results(args.folder), args.out or args.folder / "tables"
+    out.mkdir(parents=True, exist_ok=True)
+    usual = options.PRESETS[results.preset]
+    unusual = options.spell({n: v for n, v in results.shared.items() if usual.get(n, v) != v})
+    origin = " (not the official file)" if results.dataset["official"] is False else ""
+    parts = [" ".join([f"# {results.dataset['name']}{origin}, {results.preset} preset", *unusual])]
+    for table in all_tables(results):
+        parts += [f"## {table.title}", markdown(table)]
+        storage.save_csv(out / f"{table.name}.csv", csv_rows(table))
+    (out / "tables.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    figures.save(faa_chart(results), out / "faa.png")
+    figures.save(tasks_chart(results), out / "tasks.png")
+    print(*parts, f"wrote {out}", sep="\n\n")
+
+
+if __name__ == "__main__":
+    with workdir.one_line_errors(5):
+        main()

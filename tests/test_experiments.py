@@ -1,0 +1,157 @@
+"""The baselines' defining rules, the ablations, the sweep and the tables."""
+
+import csv
+import math
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import QUICK, ROOT, files, module, results, run_all, stage, toy_arrays
+from pytest import approx
+from torch import tensor
+
+import options
+from experiments import baselines, frozen, tables
+
+BRIEF = ["--epochs", 1, "--expert-epochs", 1, "--batch-size", 384, "--expert-batch-size", 384]
+
+
+def test_agem_projects_only_a_gradient_that_would_harm_the_memory():
+    assert baselines.project(tensor([1.0, -2]), tensor([0.0, 3])).tolist() == approx([1, 0])
+    assert baselines.project(tensor([1.0, 2]), tensor([0.0, 3])).tolist() == [1, 2]
+
+
+def test_si_importance():
+    omega = baselines.importance(tensor([0.7, 0.2, -1]), tensor([0.5, 0, 1]), xi=0.1)
+    assert omega.tolist() == approx([2, 2, 0])
+
+
+def test_the_reservoir_holds_each_sample_of_each_task_equally_often():
+    torch.manual_seed(0)
+    counts = torch.zeros(20)
+    for _ in range(2000):
+        held = torch.arange(0)
+        for task in torch.arange(20).split([3, 10, 7]):
+            held = torch.cat([held, task])[baselines.reservoir(len(held), task[0], len(task), 5)]
+        counts[held] += 1
+    assert (counts / 2000).tolist() == approx([5 / 20] * 20, abs=0.035)
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        ("er", math.log(4)),
+        ("er-ace", math.log(2) + math.log(4)),
+        ("der", math.log(4) + 0.3 * 9),
+        ("derpp", math.log(4) + 0.3 * 9 + 0.5 * math.log(4)),
+    ],
+)
+def test_replay_losses(method, expected):
+    zeros, stored = torch.zeros(2, 4), {"labels": tensor([0, 1]), "logits": torch.full((2, 4), 3.0)}
+    assert baselines.replay_loss(method, zeros, tensor([2, 3]), zeros, stored) == approx(expected)
+
+
+def test_the_discriminant_is_the_gaussian_posterior():
+    means, scatter = frozen.class_statistics(tensor([[0.0], [2], [4], [6]]), tensor([0, 0, 1, 1]))
+    assert means.tolist() == [[1], [5]] and scatter == 4
+    weight, bias = frozen.discriminant(means, scatter / 4, 0)
+    assert weight.tolist() == [[1], [5]] and bias.tolist() == [-0.5, -12.5]
+
+
+@pytest.mark.parametrize("method", options.BASELINES)
+def test_baselines_learn_and_only_those_that_replay_remember(toy, tmp_path, method):
+    words = [toy, 0, *QUICK, "--method", method, "--lr", 3e-3, "--work", tmp_path]
+    run_all(*words, stages=[1, "baselines", 5])
+    old, new = results(tmp_path)["accuracy_matrix"][-1]
+    assert new > 60
+    if method == "finetune":
+        assert old < 30
+    elif method not in ("si", "agem"):
+        assert old > 70
+    if method == "si":
+        assert torch.load(tmp_path / "task2/carried.pt", weights_only=True)["omega"].max() > 0
+
+
+def test_random_sampling_starves_old_classes_and_keeps_images_with_their_labels():
+    torch.manual_seed(0)
+    memory = None
+    for label in 0, 1:
+        labels = torch.full((400,), label)
+        memory = module(3).random_memory(memory, labels + 10, labels, torch.arange(400), 100)
+    assert len(memory["labels"]) == 100 and torch.equal(memory["images"], memory["labels"] + 10)
+    assert 10 < (memory["labels"] == 0).sum() < 30
+
+
+@pytest.mark.parametrize("words", ["--sampler reservoir", "--sampler random", "--views pixel"])
+def test_each_ablation_fills_another_memory(work, words):
+    before = files(work)
+    stage(3, work, *words.split())
+    stage(5, work)
+    assert files(work)["task2/memory.pt"] != before["task2/memory.pt"]
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Have the sweep call the stages here. Gives the runs that it started; seed 1 fails."""
+    started = []
+
+    def run(command, env):
+        words = command[2:]
+        started.append(words)
+        failed = words[words.index("--seed") + 1] == "1"
+        if not failed:
+            run_all(*words)
+        return subprocess.CompletedProcess(command, failed)
+
+    monkeypatch.setattr(subprocess, "run", run)
+    return started
+
+
+def test_a_sweep_on_pathmnists_shape_reuses_skips_and_reports(tmp_path, in_process, capsys):
+    np.savez(tmp_path / "pathmnist.npz", **toy_arrays(9))
+    out, more = tmp_path / "sweep", [*BRIEF, "--data-dir", tmp_path]
+    sweep = ["sampler", "path", "--preset", "small", "--noise", 0.3, "--out", out, *more]
+    with pytest.raises(SystemExit, match=r"failed(.*seed1){3}"):
+        stage("sweep", *sweep, "--seeds", 1, 0)
+    assert capsys.readouterr().out.count("up to stage 02") == 2 and len(in_process) == 6
+    stage("sweep", *sweep)
+    assert len(in_process) == 6
+
+    run_all(*in_process[-1], "--work", tmp_path / "alone")
+    swept = Path(in_process[-1][-1])
+    assert files(swept) == files(tmp_path / "alone")
+
+    stage("tables", out)
+    faa = results(swept)["faa"]
+    assert (
+        f"| dscnl | (57.0) | (47.6) | {faa:.1f} (63.7) |" in (out / "tables/tables.md").read_text()
+    )
+    with (out / "tables/sampler.csv").open() as file:
+        measured = [row for row in csv.DictReader(file) if row["mean"]]
+    assert len(measured) == 3 and float(measured[-1]["mean"]) == faa
+    assert (out / "tables/faa.png").exists() and (out / "tables/tasks.png").exists()
+
+
+def test_a_printed_command_runs_as_it_is(toy, tmp_path, capsys):
+    sweep = ["methods", toy, "--preset", "small", "--size", 8, *BRIEF, "--out", tmp_path, "--print"]
+    stage("sweep", *sweep)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 42 and not os.listdir(tmp_path)
+    subprocess.run(shlex.split(lines[0]), check=True, capture_output=True)
+    stage("sweep", *sweep)
+    assert capsys.readouterr().out.splitlines() == lines[1:]
+
+
+def test_a_cell_gives_mean_spread_and_the_papers_figure():
+    assert tables.Cell([1, 2, 6], 84.02).text() == "3.0 ± 2.6 (84.0)"
+    assert [tables.Cell([5]).text(), tables.Cell([]).text()] == ["5.0", ""]
+
+
+def test_the_docs_show_the_committed_results():
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    made = tables.all_tables(tables.Results(ROOT / "experiments/results/blood-small"))
+    assert made and [table.name for table in made if tables.markdown(table) not in page] == []
