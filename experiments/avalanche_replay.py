@@ -1,14 +1,23 @@
-"""Avalanche's Replay on a working directory's tasks, with our network: the peer in speed.py."""
+"""Avalanche's Replay or DER on a working directory's tasks, with our network.
 
-import sys
+    python -m experiments.avalanche_replay runs/blood-0.3-er --check
+
+It is the peer in speed.py. With --check it takes the run's method (er or der) and our optimiser
+and schedule, and prints the test FAA to compare with the run's own.
+"""
+
+import argparse
+import math
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import as_classification_dataset
-from avalanche.training import Replay
+from avalanche.training import DER, Replay
 from avalanche.training.plugins import EvaluationPlugin
 from PIL import Image
 from torch import Tensor
@@ -16,6 +25,7 @@ from torchvision import transforms
 
 import common
 import workdir
+from experiments.baselines import DER_ALPHA
 
 
 class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int]]):
@@ -40,30 +50,60 @@ class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int]]):
         return self.augment(Image.fromarray(self.images[index].squeeze())), self.targets[index]
 
 
-def train(work: Path, epochs: int, workers: int) -> float:
-    """Train through all the tasks. Returns the images that passed the network a second."""
-    info = workdir.read_run(work)
-    settings, device = info["settings"], workdir.pick_device(info["device"])
-    tasks = [TaskImages(work / f"task{task + 1}") for task in range(len(info["tasks"]))]
+def use_our_trainer(strategy: Any, recipe: common.Recipe, samples: int) -> None:
+    steps = recipe.epochs * math.ceil(samples / recipe.batch_size)
+    trainer = recipe.trainer_class(strategy.model, recipe.lr, steps, "model")
+    strategy.backward = lambda: None
+    strategy.optimizer_step = lambda: trainer.step(strategy.loss)
+
+
+def print_faa(run: workdir.Run, model: common.ResNet18) -> None:
+    accuracies = []
+    for task in run.tasks:
+        predicted = common.predict(model, run.images(task, "test_images.npy")).argmax(1).cpu()
+        accuracies.append(
+            100 * (predicted == run.load(task, "test_labels.npy")).float().mean().item()
+        )
+    print(f"FAA {np.mean(accuracies):.1f}, by task", *(f"{value:.1f}" for value in accuracies))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--epochs", type=int, help="(the run's)")
+    parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--check", action="store_true")
+    args = parser.parse_args(namespace=argparse.Namespace(device=None))
+    run = workdir.Run(args, workdir.read_run(args.work))
+    run.settings["epochs"] = args.epochs or run.settings["epochs"]
+    torch.manual_seed(run.settings["seed"])
+    recipe, model = run.recipe(), run.network(len(run.info["class_names"]))
+
+    tasks = [TaskImages(run.path(task, "")) for task in run.tasks]
     benchmark = benchmark_from_datasets(train=[as_classification_dataset(task) for task in tasks])
-    model = common.ResNet18(len(info["class_names"]), tasks[0].images.shape[3], settings["slim"])
     sizes: list[int] = []
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    strategy = Replay(
-        model=model.to(device),
-        optimizer=torch.optim.AdamW(model.parameters(), settings["lr"], fused=True),
+    der = args.check and run.settings["method"] == "der"
+    strategy = (partial(DER, alpha=DER_ALPHA, beta=0) if der else Replay)(
+        model=model,
+        optimizer=torch.optim.AdamW(model.parameters(), recipe.lr, fused=True),
         criterion=torch.nn.CrossEntropyLoss(),
-        mem_size=settings["memory"],
-        train_mb_size=settings["batch_size"],
-        train_epochs=epochs,
-        device=device,
+        mem_size=run.settings["memory"],
+        train_mb_size=recipe.batch_size,
+        train_epochs=recipe.epochs,
+        device=run.device,
         evaluator=EvaluationPlugin(loggers=[]),
     )
     start = time.perf_counter()
-    for experience in benchmark.train_stream:
-        strategy.train(experience, num_workers=workers, persistent_workers=workers > 0)
-    return sum(sizes) / (time.perf_counter() - start)
+    for task, experience in zip(tasks, benchmark.train_stream, strict=True):
+        if args.check:
+            use_our_trainer(strategy, recipe, len(task))
+        strategy.train(experience, num_workers=args.workers, persistent_workers=args.workers > 0)
+    rate = sum(sizes) / (time.perf_counter() - start)
+    if args.check:
+        print_faa(run, model)
+    print(f"images a second: {rate:.0f}")
 
 
 if __name__ == "__main__":
-    print(train(Path(sys.argv[1]), epochs=int(sys.argv[2]), workers=int(sys.argv[3])))
+    main()

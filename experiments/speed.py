@@ -55,7 +55,7 @@ def time_stages(arguments: list[str], work: Path) -> float:
 def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float]:
     """Avalanche's seconds as a whole command, and its images a second while it trains."""
     peer = "-W", "ignore", "-m", "experiments.avalanche_replay"
-    seconds, _, output = measure(*peer, work, str(epochs), str(workers))
+    seconds, _, output = measure(*peer, work, f"--epochs={epochs}", f"--workers={workers}")
     return seconds, float(output.split()[-1])
 
 

@@ -93,7 +93,7 @@ class Results:
         settings = options.complete(self.preset, options.given(args))
         return options.variant(settings, [n for n in self.naming if getattr(args, n) is not None])
 
-    def values(self, row: str, noise: float, *keys: Any, split: str = "test") -> list[float]:
+    def values(self, row: str, noise: float, *keys: Any, split: str = "test") -> list[Any]:
         runs = self.runs.get((self.name(row), noise, split), {}).values()
         return [value for run in runs if (value := at(run, *keys)) is not None]
 

@@ -67,9 +67,7 @@ def test_append_and_predict_with_the_old_images_gone(lab, january, tmp_path, cap
     before = files(lab)
     run_all(*march)
     run_all(january / "january", 0, *PLUS, "--work", lab)
-    assert "appended" in refusal(
-        capsys, 1, january / "january", 0, *PLUS, "--work", lab
-    )
+    assert "appended" in refusal(capsys, 1, january / "january", 0, *PLUS, "--work", lab)
     assert files(lab) == before
 
     shutil.rmtree(lab / "task1")
