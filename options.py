@@ -64,7 +64,7 @@ BASELINES = ["finetune", "si", "er", "der", "agem", "derpp", "er-ace", "joint"]
 METHODS = ["dscnl", "plus", "frozen", *BASELINES]
 
 # Where the validation search (experiments.sweep lr) found better than the small preset's rate.
-SMALL_LR: dict[str, float] = {}
+SMALL_LR = {"er": 1e-2, "der": 1e-3, "derpp": 1e-3, "er-ace": 1e-3}
 
 DEFAULTS: dict[str, Any] = {
     "method": "dscnl",

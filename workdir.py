@@ -219,9 +219,10 @@ class Run:
 
     def clear(self) -> None:
         """Delete every stage's outputs. Any file that the user put here stays."""
-        self.remove({(stage, task) for stage in OUTPUTS for task in self.tasks})
+        tasks = [*self.tasks, len(self.tasks) + 1]  # an --append may have broken off
+        self.remove({(stage, task) for stage in OUTPUTS for task in tasks})
         (self.work / "pretrained.pt").unlink(missing_ok=True)
-        for task in self.tasks:
+        for task in tasks:
             with suppress(OSError):
                 self.path(task, "").rmdir()
 

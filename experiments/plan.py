@@ -3,7 +3,7 @@
 import options
 
 RATES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
-SEARCHED = [0.001, 0.003, 0.01]
+SEARCHED = [0.0003, 0.001, 0.003, 0.01, 0.03]
 
 # Each table's title, noise rates and rows. A row is what follows --method.
 TABLES: dict[str, tuple[str, list[float], list[str]]] = {

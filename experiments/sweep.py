@@ -9,6 +9,7 @@ Any other option, such as --data-dir, goes on to run_all.sh.
 
 import argparse
 import contextlib
+import glob
 import itertools
 import os
 import shlex
@@ -25,26 +26,22 @@ import workdir
 from experiments.plan import TABLES
 
 RUN_ALL = Path(__file__).resolve().parent.parent / "run_all.sh"
+FROM_DATASET = ["class_order", "tasks", "any_orientation"]
 
 
-def first_difference(settings: dict[str, Any], other: dict[str, Any]) -> int:
-    """The first stage that these settings would make differently, or 5 if none."""
+def first_difference(args: argparse.Namespace, other: dict[str, Any]) -> int:
+    """The first stage that these arguments would make differently from other settings, or 5."""
+    settings = options.complete(args.preset, options.given(args))
     differing = [n for n in options.SETTINGS if n in settings and settings[n] != other[n]]
     return min((options.SETTINGS[name]["stages"][0] for name in differing), default=5)
 
 
 def shared_stages(args: argparse.Namespace, donor: workdir.Run) -> int:
     """How many stages of another run are current, and just what this one would compute."""
-    chosen = options.given(args)
-    unknown = (donor.info["chosen"].keys() - chosen.keys()) & {
-        "class_order",
-        "tasks",
-        "any_orientation",
-    }
-    if unknown or donor.info["noise"] != args.noise or donor.info["appended"]:
-        return 0
-    limit = first_difference(options.complete(args.preset, chosen), donor.settings)
-    if limit == 1:
+    limit = first_difference(args, donor.settings)
+    # Left out here, these would come from the dataset, which only stage 01 reads.
+    own = any(name in donor.info["chosen"] and not getattr(args, name) for name in FROM_DATASET)
+    if own or limit == 1 or not all(donor.has(task, "images.npy") for task in donor.tasks):
         return 0
     unfinished = set(donor.steps()) - donor.finished()
     return min([limit, *(stage for stage, _ in unfinished)]) - 1
@@ -52,11 +49,11 @@ def shared_stages(args: argparse.Namespace, donor: workdir.Run) -> int:
 
 def borrow(args: argparse.Namespace) -> None:
     """Start a new working directory from the one beside it that has the most in common."""
+    prefix = "".join(args.work.name.rpartition(f"-{args.noise:g}-")[:2])  # the dataset and noise
     donors = [
         workdir.Run(argparse.Namespace(work=path.parent, device="cpu"), storage.load(path))
-        for path in sorted(args.work.parent.glob("[!.]*/run.json"))
+        for path in sorted(args.work.parent.glob(f"{glob.escape(prefix)}*/run.json"))
     ]
-    donors = [run for run in donors if all(run.has(task, "images.npy") for task in run.tasks)]
     shared = [shared_stages(args, donor) for donor in donors]
     if not (stages := max(shared, default=0)):
         return
@@ -87,12 +84,8 @@ def borrow(args: argparse.Namespace) -> None:
 
 def is_finished(args: argparse.Namespace) -> bool:
     path = args.work / workdir.RESULTS[args.split or "test"]
-    if not path.exists() or "faa" not in (results := storage.load(path)):
-        return False
-    return (
-        first_difference(options.complete(args.preset, options.given(args)), results["settings"])
-        == 5
-    )
+    results = storage.load(path) if path.exists() else {}
+    return "faa" in results and first_difference(args, results["settings"]) == 5
 
 
 def plan(sweep: argparse.Namespace, more: list[str]) -> list[list[str]]:
@@ -127,10 +120,8 @@ def main() -> None:
 
     failed = []
     for words in plan(sweep, more):
-        args, command = (
-            options.parse(1, None, ["--run-all", *words]),
-            ["bash", str(RUN_ALL), *words],
-        )
+        args = options.parse(1, None, ["--run-all", *words])
+        command = ["bash", str(RUN_ALL), *words]
         if is_finished(args):
             continue
         print(shlex.join(["env", f"PYTHON={sys.executable}", *command]))
