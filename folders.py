@@ -18,11 +18,8 @@ from tqdm import tqdm
 FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF"]
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif"}
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
-SPLITS = {
-    "train": ["train", "training"],
-    "val": ["val", "valid", "validation"],
-    "test": ["test", "testing"],
-}
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= {"val": "val", "valid": "val", "validation": "val"}
 MAX_PIXELS = 100_000_000
 WHITES = [2**8 - 1, 2**12 - 1, 2**16 - 1]  # a 16-bit file often holds a camera's 12 bits
 
@@ -72,21 +69,33 @@ def find_images(path: Path) -> list[Path]:
     return images
 
 
+def check_not_nested_classes(root: Path, files: list[tuple[str, ...]]) -> None:
+    """Refuse to take for one class a folder that more likely holds several."""
+    inside: dict[str, set[str]] = {parts[0]: set() for parts in files if len(parts) > 1}
+    for top, below, *_ in (parts for parts in files if len(parts) > 2):
+        inside[top].add(below.lower())
+    for top, below in inside.items():
+        if len(inside) == 1 and len(below) > 1 and (top == root.name or "train" in below):
+            raise OSError(f"{root} only wraps another folder: give {root / top} as the dataset")
+        if len(below) > 1 and top.lower() in SPLITS:
+            raise OSError(
+                f"{root / top} could be a split or a class: keep only train, val and test in "
+                f"{root}, or rename it"
+            )
+
+
 def find_classes(root: Path) -> dict[str, Classes]:
     """Each split's files by class, from root/<class>/ or root/<split>/<class>/."""
     images = {path: path.relative_to(root).parts for path in find_images(root)}
-    split_of = {name: split for split, names in SPLITS.items() for name in names}
     tops = {parts[0].lower() for parts in images.values() if len(parts) > 1}
-    nested = {split_of.get(parts[0].lower()) for parts in images.values() if len(parts) > 2}
+    nested = {SPLITS.get(parts[0].lower()) for parts in images.values() if len(parts) > 2}
     # A folder called train beside car and ship is a class.
-    has_splits = tops <= split_of.keys() or ("train" in nested and bool(nested & {"val", "test"}))
+    has_splits = tops <= SPLITS.keys() or ("train" in nested and bool(nested & {"val", "test"}))
 
     splits: dict[str, Classes] = {}
     loose = []
     for path, parts in images.items():
-        split, parts = (
-            (split_of.get(parts[0].lower()), parts[1:]) if has_splits else ("train", parts)
-        )
+        split, parts = (SPLITS.get(parts[0].lower()), parts[1:]) if has_splits else ("train", parts)
         if split and len(parts) > 1:
             # One spelling of an accent, whichever system named the folder.
             name = unicodedata.normalize("NFC", os.fsencode(parts[0]).decode(errors="replace"))
@@ -98,11 +107,8 @@ def find_classes(root: Path) -> dict[str, Classes]:
             f"{root} has no class folders to train on: arrange the images as "
             "DIR/<class>/* or DIR/train/<class>/*"
         )
-    if len(tops) == 1 and not has_splits:
-        (inner,) = {parts[0] for parts in images.values() if len(parts) > 1}
-        below = {parts[1].lower() for parts in images.values() if len(parts) > 2}
-        if len(below) > 1 and (inner == root.name or "train" in below):  # as unzipping leaves it
-            raise OSError(f"{root} only wraps another folder: give {root / inner} as the dataset")
+    if not has_splits:
+        check_not_nested_classes(root, list(images.values()))
     note_skipped(loose, "outside any class folder")
     return splits
 

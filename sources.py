@@ -106,7 +106,8 @@ def load_npz(path: Path) -> Dataset:
     splits = ["val"] * ("val_images" in keys or "val_labels" in keys) + ["test", "train"]
     for key in (f"{split}_{part}" for split in splits for part in ["images", "labels"]):
         if key not in keys:
-            raise Refusal(f"{path} has no {key}: add it (the file has {', '.join(keys)})")
+            advice = "unzip it, and give the folder" if path.suffix == ".zip" else "add it"
+            raise Refusal(f"{path} has no {key}, but {', '.join(keys[:6])}: {advice}")
     labels = {split: read_labels(path, f"{split}_labels") for split in splits}
     ids = np.unique(labels["train"])
     check_classes(path, len(ids))

@@ -110,6 +110,8 @@ def test_train_can_be_a_class(tmp_path):
         (["1.png"], "no class folders"),
         (["train/1.png", "test/1.png"], "no class folders"),
         (["march/a/1.png", "march/b/1.png"], "only wraps"),
+        (["train/a/1.png", "train/b/1.png", "unsorted/1.png"], "a split or a class"),
+        (["a/1.png", "b/1.png", "test/a/1.png", "test/b/1.png"], "a split or a class"),
         (["train/a/1.png", "test/b/1.png"], "'b' has no training image"),
     ],
 )
