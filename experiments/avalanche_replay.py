@@ -28,7 +28,7 @@ import workdir
 from experiments.baselines import DER_ALPHA
 
 
-class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int]]):
+class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int, int]]):
     """As Avalanche's own benchmarks do it: a PIL image at a time through torchvision."""
 
     def __init__(self, folder: Path) -> None:
@@ -46,8 +46,9 @@ class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.targets)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.augment(Image.fromarray(self.images[index].squeeze())), self.targets[index]
+    def __getitem__(self, index: int) -> tuple[Tensor, int, int]:
+        image = self.augment(Image.fromarray(self.images[index].squeeze()))
+        return image, self.targets[index], 0  # DER expects a task label
 
 
 def use_our_trainer(strategy: Any, recipe: common.Recipe, samples: int) -> None:
