@@ -72,8 +72,8 @@ def find_images(path: Path) -> list[Path]:
 def check_not_nested_classes(root: Path, files: list[tuple[str, ...]]) -> None:
     """Refuse to take for one class a folder that more likely holds several."""
     inside: dict[str, set[str]] = {parts[0]: set() for parts in files if len(parts) > 1}
-    for top, below, *_ in (parts for parts in files if len(parts) > 2):
-        inside[top].add(below.lower())
+    for top, folder, *_ in (parts for parts in files if len(parts) > 2):
+        inside[top].add(folder.lower())
     for top, below in inside.items():
         if len(inside) == 1 and len(below) > 1 and (top == root.name or "train" in below):
             raise OSError(f"{root} only wraps another folder: give {root / top} as the dataset")
