@@ -118,7 +118,7 @@ def draw_suspects(run: Run, tasks: list[int]) -> None:
     sheet: list[figures.Row] = []
     for task in (t for t in tasks if run.has(t, "images.npy", "labels.npy", "confidence.npy")):
         order = run.load(task, "confidence.npy").argsort(stable=True)
-        order, correct = order[~run.clean(task)[order]], correct_labels(run, task)
+        correct = correct_labels(run, task)
         images, labels = np.load(run.path(task, "images.npy"), mmap_mode="r"), run.labels(task)
         for label in run.classes(task):
             worst = order[labels[order] == label][: figures.SHEET_COLUMNS]
@@ -127,7 +127,7 @@ def draw_suspects(run: Run, tasks: list[int]) -> None:
                 None if correct is None else correct[worst],
             )
             sheet.append((name, torch.from_numpy(images[worst.tolist()]), truth))
-    if any(len(images) for _, images, _ in sheet):
+    if sheet:
         title = "The least believed images of each given label, worst first"
         figures.save(figures.sheet(sheet, title), run.work / "suspects.png")
         print(f"To review the labels, see suspects.png and each suspects.csv in {run.work}")

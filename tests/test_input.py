@@ -108,4 +108,5 @@ def test_digits_tasks_are_cut_by_the_noisy_label_and_test_labels_stay_clean(caps
     assert np.array_equal(
         task["test_labels"], np.load("runs/digits-0-size28/task2/test_labels.npy")
     )
-    assert "02_filter.py runs/digits-0-size28" in refusal(capsys, 4, "runs/digits-0-size28")
+    message = refusal(capsys, 4, "runs/digits-0-size28")
+    assert "02_filter.py" in message and message.endswith(" runs/digits-0-size28")
