@@ -235,10 +235,8 @@ def append(run: Run) -> None:
     )
     entry = provenance(data) | {"noise": args.noise}
     earlier = [info["dataset"] | {"noise": info["noise"]}, *info["appended"]]
-    if (
-        any((e["md5"], e["noise"]) == (data.md5, args.noise) for e in earlier)
-        and not args.overwrite
-    ):
+    repeated = any((e["md5"], e["noise"]) == (data.md5, args.noise) for e in earlier)
+    if repeated and not args.overwrite:
         print(f"{run.work} already has {args.dataset}")
         return
     if data.images("train").shape[3] != info["channels"]:
