@@ -34,7 +34,8 @@ MIN_SHARE = 0.2  # of each class is kept, however noisy it looks
 FLIP = 0.1  # plus: the chance that its expert allows for a wrong label on one of its own classes
 DECOY_WEIGHT = 3.6  # plus: 2 would break even, had the expert not seen the labels
 LOPSIDED = 1.6  # plus: outsiders with one label outnumber those with another by less than this
-MEMORISED = 0.06  # plus: a late fall in the expert's miss rate that means learning by heart
+MEMORISED = 0.06  # plus: a late fall in the expert's miss rate that may mean learning by heart
+DOUBTED = 0.3  # plus: the weight of a label that the paper's filter, standing in, rejects
 
 RARE = 8  # a class this many times smaller than its task's largest is filtered on its own
 RARE_DECOY_WEIGHT = 0.7  # 1 would cut where both sides are as dense: spare a scarce image instead
@@ -232,6 +233,16 @@ def own_or_outsider(own: Tensor, labels: Tensor, classes: int) -> Tensor:
     return torch.cat([own[:, None] * F.one_hot(labels, classes), 1 - own[:, None]], dim=1)
 
 
+def learnt_by_heart(misses: Tensor, final: Tensor) -> bool:
+    """Judge from the miss rate at each training step, and the finished expert's.
+
+    Misses level off once the classes are learnt: those that remain are wrong labels. Hard classes
+    account for a small fall after that, but not for a third of them.
+    """
+    plateau = float(misses[len(misses) // 6 : len(misses) // 3 + 1].mean())
+    return plateau - float(final) > max(MEMORISED, plateau / 3)
+
+
 def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe) -> Selection:
     classes, misses = int(labels.max()) + 1, []
 
@@ -248,17 +259,13 @@ def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: R
     )
     probabilities = common.probabilities(expert, images, recipe.turns)
 
-    # Misses level off once the classes are learnt. If they fall on, the expert is learning wrong
-    # labels by heart, which hides the decoys. Cross-validation is proof against that.
-    plateau = torch.stack(misses[len(misses) // 6 : len(misses) // 3 + 1]).mean()
-    if plateau - miss_rate(probabilities, labels) > MEMORISED:
+    # Wrong labels learnt by heart hide the decoys. Cross-validation is proof against that.
+    if learnt_by_heart(torch.stack(misses), miss_rate(probabilities, labels)):
         brief = replace(recipe, epochs=recipe.epochs // 3 + 1, batch_size=recipe.batch_size // 2)
         result = dscnl_filter(images, labels, new_expert, brief)
-        # An outsider's confidence is about 1 / classes. A rejected label stays under one half.
-        doubtful = ((result.confidence * classes - 1) / (classes - 1)).clamp(0, 0.49)
-        own = doubtful.masked_fill(result.clean, 1)
-        result.beliefs = own_or_outsider(own, labels, classes)
-        return result
+        # Many of its rejects are right, so none is called an outsider: their labels count for less.
+        weight = torch.where(result.clean, 1.0, DOUBTED)
+        return replace(result, beliefs=weight[:, None] * F.one_hot(labels, classes + 1))
 
     beliefs = beliefs_from(probabilities, labels)
     confidence, history = of_label(beliefs, labels), of_label(probabilities, labels)[None]

@@ -83,7 +83,8 @@ def obey(beliefs: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     """Let clean overrule the expert's beliefs where they differ, as after an edit by hand."""
     given = F.one_hot(labels, beliefs.shape[1]).float()
     rejected = F.normalize((beliefs + 1e-9) * (1 - given), p=1, dim=1)
-    overruled = clean != (beliefs.argmax(1) == labels)
+    believed = (beliefs.argmax(1) == labels) & (beliefs.sum(1) > 0.5)  # a row's sum is its weight
+    overruled = clean != believed
     return torch.where(overruled[:, None], torch.where(clean[:, None], given, rejected), beliefs)
 
 

@@ -80,6 +80,16 @@ def test_decoy_cut_stops_where_decoys_outweigh_the_labels():
     assert sieve.decoy_cut(torch.arange(10.0, 0, -1), labelled, 2) == 3.5
 
 
+@pytest.mark.parametrize(
+    ("plateau", "final", "expected"),
+    [(0.24, 0.10, True), (0.24, 0.17, False), (0.05, 0.0, False)],
+    ids=["wrong labels learnt", "hard classes", "clean labels"],
+)
+def test_learning_by_heart_is_a_large_late_fall_in_misses(plateau, final, expected):
+    misses = tensor([0.5] * 2 + [plateau] * 3 + [final] * 7)
+    assert sieve.learnt_by_heart(misses, tensor(final)) is expected
+
+
 def test_beliefs_reject_outsiders_and_correct_flips():
     torch.manual_seed(0)
     truth = torch.arange(3000) % 3  # 2 is an outsider
@@ -167,6 +177,12 @@ def test_clean_overrules_beliefs():
     beliefs = tensor([[0.8, 0.05, 0.15], [0.8, 0.05, 0.15], [0.1, 0.1, 0.8]])
     obeyed = replay.obey(beliefs, tensor([0, 0, 0]), tensor([True, False, True]))
     assert obeyed.numpy() == approx(np.array([[0.8, 0.05, 0.15], [0, 0.25, 0.75], [1, 0, 0]]))
+
+
+def test_a_doubted_label_keeps_its_low_weight_until_it_is_marked_clean():
+    beliefs = tensor([[0.25, 0, 0], [0.25, 0, 0]])
+    obeyed = replay.obey(beliefs, tensor([0, 0]), tensor([False, True]))
+    assert obeyed.tolist() == [[0.25, 0, 0], [1, 0, 0]]
 
 
 def test_measures():

@@ -163,4 +163,5 @@ def test_plus_falls_back_when_its_expert_learns_labels_by_heart():
     recipe = common.Recipe(epochs=8, batch_size=96)
     selection = module(2).plus_filter(images, labels, common.ResNet18, recipe)
     assert selection.mixtures and selection.clean.sum() < 40
-    assert torch.equal(selection.beliefs.argmax(1) == labels, selection.clean)
+    assert torch.equal(selection.beliefs.argmax(1), labels)  # so no reject is relabelled
+    assert torch.equal(selection.beliefs.sum(1) == 1, selection.clean)
