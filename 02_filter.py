@@ -7,7 +7,8 @@ Writes  clean.npy       the clean subset, as a mask
         history.npy     its probability of each label, each time it was asked (Eq. 5's terms)
         expert.pt       the expert, which casts stage 03's votes
         filter.json     the estimated noise rate and the fitted mixtures
-        beliefs.npy     plus only: each image's probability of each class, and of none of them
+        beliefs.npy     plus only: each image's probability of each class, and of none of them.
+                        A row sums to the image's weight in training
 
 The functions number a task's classes from 0. An "outsider" is an image whose true class is not
 in the task: under the paper's noise, most wrong labels are on outsiders.
@@ -228,11 +229,6 @@ def beliefs_from(probabilities: Tensor, labels: Tensor) -> Tensor:
     return F.pad(margins + prior.log(), (0, 1)).softmax(1)
 
 
-def own_or_outsider(own: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """Beliefs that give each label the probability own, and the rest to "outsider"."""
-    return torch.cat([own[:, None] * F.one_hot(labels, classes), 1 - own[:, None]], dim=1)
-
-
 def learnt_by_heart(misses: Tensor, final: Tensor) -> bool:
     """Judge from the miss rate at each training step, and the finished expert's.
 
@@ -275,6 +271,11 @@ def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: R
 
 
 # ---- Outside the paper's setting: a class that comes alone, or is rare in its task ----
+
+
+def own_or_outsider(own: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Beliefs that give each label the probability own, and the rest to "outsider"."""
+    return torch.cat([own[:, None] * F.one_hot(labels, classes), 1 - own[:, None]], dim=1)
 
 
 def one_class_filter(

@@ -83,11 +83,8 @@ def report_filter(run: Run, tasks: list[int]) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     panels = []
     for task in (t for t in tasks if run.has(t, "labels.npy", "confidence.npy", "filter.json")):
-        clean, correct, fit = (
-            run.clean(task),
-            correct_labels(run, task),
-            run.load(task, "filter.json"),
-        )
+        clean, correct = run.clean(task), correct_labels(run, task)
+        fit = run.load(task, "filter.json")
         purity, recall = (None, None) if correct is None else purity_and_recall(clean, correct)
         rows.append(
             {
@@ -122,10 +119,8 @@ def draw_suspects(run: Run, tasks: list[int]) -> None:
         images, labels = np.load(run.path(task, "images.npy"), mmap_mode="r"), run.labels(task)
         for label in run.classes(task):
             worst = order[labels[order] == label][: figures.SHEET_COLUMNS]
-            name, truth = (
-                run.info["class_names"][label],
-                None if correct is None else correct[worst],
-            )
+            name = run.info["class_names"][label]
+            truth = None if correct is None else correct[worst]
             sheet.append((name, torch.from_numpy(images[worst.tolist()]), truth))
     if sheet:
         title = "The least believed images of each given label, worst first"

@@ -108,11 +108,11 @@ class Results:
 
 def faa_tables(results: Results) -> Iterator[Table]:
     planned = {results.name(row) for _, _, rows in TABLES.values() for row in rows}
-    found = sorted({noise for _, noise, _ in results.runs})
+    unusual = {noise for _, noise, _ in results.runs} - {0, *RATES}
     others = sorted({row for row, _, split in results.runs if split == "test"} - planned)
     theirs = sorted({noise for row, noise, _ in results.runs if row in others})
     for name, (title, rates, rows) in (TABLES | {"other": ("Other runs", theirs, others)}).items():
-        rates = sorted({*rates, *(set(found) - {0, *RATES})}) if name == "methods" else rates
+        rates = sorted({*rates, *unusual}) if name == "methods" else rates
         split = "val" if name == "lr" else "test"
         cells = {row: [results.cell(row, rate, split=split) for rate in rates] for row in rows}
         header = ["FAA at noise", *map(str, rates)]
