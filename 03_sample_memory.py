@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-import workdir
+import methods
 from common import ResNet18, Transform
+from support import workdir
 
 VIEWS = 8  # S
 STRENGTH = 0.3  # of the colour and intensity transforms: three times that of training
@@ -46,7 +47,7 @@ def view_probabilities(
     expert: nn.Module, images: Tensor, choices: list[Transform], views: int = VIEWS
 ) -> Tensor:
     """The expert's probabilities for S views of each image, as (S, N, classes)."""
-    view = partial(random_view, choices=choices)
+    images, view = common.as_images(images), partial(random_view, choices=choices)
     return torch.stack([common.predict(expert, images, view).softmax(1) for _ in range(views)])
 
 
@@ -56,11 +57,14 @@ def uncertainty(probabilities: Tensor) -> Tensor:
     return 1 - votes.amax(1) / views  # Eq. 10
 
 
-def rank(probabilities: Tensor, labels: Tensor) -> Tensor:
-    """Sample indices from robust to fragile. Most votes tie, and Eq. 6 breaks the ties."""
-    mean = probabilities.mean(0).gather(1, labels[:, None])[:, 0]  # Eq. 6
-    order = mean.argsort(descending=True, stable=True)
-    return order[uncertainty(probabilities)[order].argsort(stable=True)]
+def rank(probabilities: Tensor, labels: Tensor, clean: Tensor | None = None) -> Tensor:
+    """The clean samples' rows, from robust to fragile. Most votes tie, and Eq. 6 breaks ties."""
+    mean = probabilities.mean(0)  # Eq. 6
+    order = common.of_label(mean, common.as_columns(labels, mean)).argsort(
+        descending=True, stable=True
+    )
+    order = order[uncertainty(probabilities)[order].argsort(stable=True)].cpu()
+    return order if clean is None else order[torch.as_tensor(clean).cpu().bool()[order]]
 
 
 def interval_sample(ranked: Tensor, quota: int) -> Tensor:
@@ -85,6 +89,10 @@ def update_memory(
     old: Memory | None, images: Tensor, labels: Tensor, ranked: Tensor, quota: int
 ) -> Memory:
     """Shrink each old class to the quota, and add as many ranked rows of each new class."""
+    images = common.as_images(images)
+    labels, ranked = common.as_labels(labels, images).cpu(), ranked.cpu()
+    if old and torch.isin(labels, old["labels"]).any():
+        raise ValueError("the memory already has these labels: number new classes after the old")
     rows = ranked[fill_quotas(labels[ranked], quota)]
     kept = fill_quotas(old["labels"], quota) if old else rows[:0]
     return join(old, kept, images, labels, rows)
@@ -106,8 +114,7 @@ def sample_task(run: workdir.Run, task: int) -> None:
 
     choices = transforms(run.settings["any_orientation"], run.settings["views"])
     probabilities = view_probabilities(expert, images, choices).cpu()
-    ranked = rank(probabilities, common.positions(labels, run.classes(task)))
-    ranked, size = ranked[clean[ranked]], run.settings["memory"]
+    ranked, size = rank(probabilities, run.positions(task), clean), run.settings["memory"]
     if run.settings["sampler"] == "reservoir":  # a reservoir for each class is a uniform draw
         ranked = ranked[torch.randperm(len(ranked))]
     if run.settings["sampler"] == "random":
@@ -121,5 +128,13 @@ def sample_task(run: workdir.Run, task: int) -> None:
     print(f"task {task}: the memory holds {total} images, up to {most} a class")
 
 
+def main() -> None:
+    with workdir.open_run(3, __doc__) as run:
+        sample = methods.in_place_of(sample_task, 3, run)
+        for task in run.todo(3):
+            torch.manual_seed(run.seed(3, task))
+            sample(run, task)
+
+
 if __name__ == "__main__":
-    workdir.launch(3, __doc__, sample_task)
+    main()

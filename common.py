@@ -24,28 +24,52 @@ CHECK_EVERY = 100  # steps between looks at the loss: each look waits for the GP
 Transform = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How to train one network."""
+# ---- Images and labels ----
 
-    epochs: int
-    lr: float = 5e-3
-    batch_size: int = 64
-    any_orientation: bool = False  # the images have no "up", like cells and unlike digits
-    fine_tune: bool = False  # the network starts from pretrained weights
 
-    @property
-    def turns(self) -> int:
-        """How many quarter turns of an image are still a fair view of it."""
-        return 4 if self.any_orientation else 1
+def as_images(images: Any) -> Tensor:
+    """uint8 (N, H, W, C), from that or from floats in [0, 1], channels first, or no channels."""
+    x = torch.as_tensor(images)
+    x = x[..., None] if x.ndim == 3 else x
+    if x.ndim == 4 and x.shape[1] < x.shape[3] > 4:
+        x = x.permute(0, 2, 3, 1)
+    if x.ndim != 4:
+        raise ValueError(f"images must be (N, H, W, C) or (N, C, H, W), not {tuple(x.shape)}")
+    if x.dtype == torch.uint8:
+        return x
+    if not (x.is_floating_point() and x.min() >= 0 and x.max() <= 1):
+        raise ValueError("images must be uint8, or floats in [0, 1]: normalise inside the network")
+    return (255 * x).round_().to(torch.uint8)
 
-    @property
-    def trainer_class(self) -> type["Trainer"]:
-        """Muon speeds up learning from scratch, and has little to add to learnt weights."""
-        return Trainer if self.fine_tune else MuonTrainer
 
-    def epoch_steps(self, samples: int) -> int:
-        return math.ceil(max(samples, MIN_EPOCH) / self.batch_size)
+def as_labels(labels: Any, like: Tensor) -> Tensor:
+    """int64 (N,): one label for each row of `like`, on its device."""
+    y = torch.as_tensor(labels).flatten()
+    if len(y) != len(like) or y.is_floating_point() or y.min() < 0:
+        raise ValueError(f"labels must be {len(like)} integers, 0 or above: one for each image")
+    return y.to(like.device, torch.int64)
+
+
+def as_columns(labels: Any, scores: Tensor) -> Tensor:
+    """Each label's column in scores (N, classes): itself, or its rank, as 2, 3 in two columns."""
+    y, columns = as_labels(labels, scores), scores.shape[1]
+    if y.max() < columns:
+        return y
+    classes, ranks = y.unique(return_inverse=True)
+    if len(classes) != columns:
+        raise ValueError(f"the labels {classes.tolist()} do not fit {columns} outputs")
+    return torch.as_tensor(ranks)
+
+
+def positions(labels: Tensor, classes: list[int]) -> Tensor:
+    """Turn the dataset's class ids into positions in classes, as a head numbers them."""
+    lookup = labels.new_full((max(classes) + 1,), -1)
+    lookup[classes] = torch.arange(len(classes), device=labels.device)
+    return lookup[labels]
+
+
+def of_label(scores: Tensor, labels: Tensor) -> Tensor:
+    return scores.gather(1, labels[:, None])[:, 0]
 
 
 # ---- The network ----
@@ -97,7 +121,8 @@ class ResNet18(nn.Module):
         """Tensors and plain values for torch.save. Output i stands for classes[i]."""
         state = {name: value.cpu() for name, value in self.state_dict().items()}
         shape = {"outputs": self.head.out_features, **self.shape}
-        return {"state": state, "shape": shape, "classes": classes, **more}
+        plain = {"prior": [1] * len(classes), "turns": 1}  # how classify reads the outputs
+        return {"state": state, "shape": shape, "classes": classes} | plain | more
 
     @staticmethod
     def restore(checkpoint: dict[str, Any]) -> "ResNet18":
@@ -118,7 +143,8 @@ class ResNet18(nn.Module):
         return torch.cat(features, dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.features(x))
+        with torch.autocast(x.device.type, enabled=False):  # float32, whatever the caller uses
+            logits: Tensor = self.head(self.features(x))
         return logits
 
 
@@ -142,7 +168,8 @@ def spatial(x: Tensor, any_orientation: bool) -> Tensor:
     cos, sin = zoom * angle.cos(), zoom * angle.sin()
     shift = uniform(x, 0.12, 2)
     theta = torch.stack([flip * cos, -sin, shift[:, 0], flip * sin, cos, shift[:, 1]], dim=1)
-    grid = F.affine_grid(theta.view(-1, 2, 3), list(x.shape), align_corners=False)
+    with torch.autocast(x.device.type, enabled=False):  # 16 bits are too coarse for a grid
+        grid = F.affine_grid(theta.view(-1, 2, 3), list(x.shape), align_corners=False)
     # Nearest, because interpolation would blur the training images and not the test images.
     return F.grid_sample(x, grid, "nearest", padding_mode="reflection", align_corners=False)
 
@@ -208,6 +235,7 @@ class Trainer:
         loss.backward()
         progress = (self.done + 0.5) / self.steps
         self.update(self.lr * min(progress / 0.1, (1 - progress) / 0.9))
+        torch.clear_autocast_cache()  # a caller's autocast would go on using the old weights
         self.done += 1
         self.bar.update()
         if self.done % CHECK_EVERY == 0 or self.done == self.steps:
@@ -218,46 +246,34 @@ class Trainer:
             self.bar.close()
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """Push a matrix's singular values toward 1, by three of Muon's Newton-Schulz steps."""
-    x: Tensor = matrix / (matrix.norm() + 1e-7)
-    for _ in range(3):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+@dataclass(frozen=True)
+class Recipe:
+    """How to train one network."""
 
+    epochs: int
+    lr: float = 5e-3
+    batch_size: int = 64
+    any_orientation: bool = False  # the images have no "up", like cells and unlike digits
+    trainer: type[Trainer] = Trainer
 
-class MuonTrainer(Trainer):
-    """A Trainer whose convolutions follow their orthogonalised momentum (Muon, Jordan et al.).
+    @property
+    def turns(self) -> int:
+        """How many quarter turns of an image are still a fair view of it."""
+        return 4 if self.any_orientation else 1
 
-    Faint directions get as long a step as strong ones, which brings out a weak signal in fewer
-    epochs. torch.optim.Muon takes no convolutions, and needs bfloat16, which most CPUs lack.
-    """
-
-    def __init__(self, model: nn.Module, lr: float, steps: int, name: str) -> None:
-        super().__init__(model, lr, steps, name)
-        self.momenta = {p: torch.zeros_like(p) for p in model.parameters() if p.ndim == 4}
-
-    @torch.no_grad()
-    def update(self, lr: float) -> None:
-        for weight, momentum in self.momenta.items():
-            assert weight.grad is not None
-            ahead = weight.grad.add(momentum.mul_(0.85).add_(weight.grad), alpha=0.85)  # Nesterov
-            ahead = ahead.permute(0, 2, 3, 1)  # the order in memory, so that nothing is copied
-            direction = orthogonalise(ahead.flatten(1)).view(ahead.shape).permute(0, 3, 1, 2)
-            weight.sub_(direction, alpha=10 * lr)
-            weight.grad = None  # AdamW now passes it by
-        super().update(lr)
+    def epoch_steps(self, samples: int) -> int:
+        return math.ceil(max(samples, MIN_EPOCH) / self.batch_size)
 
 
 @torch.no_grad()
 def predict(model: nn.Module, images: Tensor, view: Transform = lambda x: x) -> Tensor:
-    """The model's logits for one view of each uint8 image."""
+    """The model's float32 logits for one view of each image."""
     was_training = model.training
     model.eval()
-    logits = torch.cat([model(view(to_float(batch))) for batch in images.split(256)])
+    logits = torch.cat([model(view(to_float(batch))) for batch in as_images(images).split(256)])
     model.train(was_training)
-    return logits
+    torch.clear_autocast_cache()  # its weights were cast without gradients
+    return logits.float()
 
 
 def probabilities(model: nn.Module, images: Tensor, turns: int = 1) -> Tensor:
@@ -270,15 +286,9 @@ def classify(checkpoint: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor
     """Each image's class id and its probability, from a model.pt. It needs no task id."""
     if not len(images):
         return torch.empty(0, dtype=torch.int64), torch.empty(0)
+    images = as_images(images)
     model, classes = ResNet18.restore(checkpoint).to(images.device), checkpoint["classes"]
     scores = probabilities(model, images, checkpoint["turns"])[:, : len(classes)].cpu()
     prior = torch.tensor(checkpoint["prior"]).clamp(min=RAREST * max(checkpoint["prior"]))
     confidence, best = F.normalize(scores * prior, p=1, eps=1e-30).max(1)
     return torch.tensor(classes)[best], confidence
-
-
-def positions(labels: Tensor, classes: list[int]) -> Tensor:
-    """Turn the dataset's class ids into positions in classes, as a head numbers them."""
-    lookup = labels.new_full((max(classes) + 1,), -1)
-    lookup[classes] = torch.arange(len(classes), device=labels.device)
-    return lookup[labels]

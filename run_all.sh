@@ -30,22 +30,16 @@ for word in "${@:---help}"; do
     [[ $word == -h || $word == --help ]] && exec "$PYTHON" "$here/01_make_noisy.py" --run-all --help
 done
 
-# With --run-all, a stage takes this script's arguments and skips the tasks that it has finished.
-arguments=("$@")
-run() { PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" "$here/$1" --run-all "${arguments[@]}"; }
+export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}
 
-run 01_make_noisy.py # corrupt the labels, cut the tasks
-method=$(run options.py)
-case $method in
-dscnl | plus)
-    run 02_filter.py        # pick each task's clean samples
-    run 03_sample_memory.py # fill the replay memory
-    run 04_replay_train.py  # train, task after task
-    ;;
-frozen)
-    run 02_filter.py
-    run experiments/frozen.py
-    ;;
-*) run experiments/baselines.py ;;
-esac
-run 05_eval.py # tables, results.json and figures
+# Take the working directory's lock and start again, so that one lock covers all five stages.
+[[ -n ${DSCNL_LOCK:-} ]] || exec "$PYTHON" "$here/support/lock.py" "$@"
+killed="error: the system killed a stage, most likely for memory: lower --size or the batch sizes"
+trap '(($? != 137)) || echo "$killed" >&2' EXIT
+
+# With --run-all, a stage takes this script's arguments and skips the tasks that it has finished.
+"$PYTHON" "$here/01_make_noisy.py" --run-all "$@"    # corrupt the labels, cut the tasks
+"$PYTHON" "$here/02_filter.py" --run-all "$@"        # pick each task's clean samples
+"$PYTHON" "$here/03_sample_memory.py" --run-all "$@" # fill the replay memory
+"$PYTHON" "$here/04_replay_train.py" --run-all "$@"  # train, task after task
+"$PYTHON" "$here/05_eval.py" --run-all "$@"          # tables, results.json and figures

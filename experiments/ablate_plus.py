@@ -15,13 +15,17 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from support import formats
+from support import devices
+from support.errors import one_line_errors
+from support.errors import Refusal
+from support import storage
 import torch
 import torch.nn.functional as F
+from support import workdir
 from torch import Tensor
 
 import common
-import storage
-import workdir
 
 replay, evaluate = import_module("04_replay_train"), import_module("05_eval")
 relabel = replay.relabel
@@ -59,15 +63,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     source = parser.parse_args().work
-    workdir.tune_process()
-    with workdir.one_line_errors(4), tempfile.TemporaryDirectory(dir=".") as folder:
-        info = workdir.read_run(source)
+    devices.tune_process()
+    with one_line_errors(4), tempfile.TemporaryDirectory(dir=".") as folder:
+        info = formats.read(source)
         work = Path(shutil.copytree(source, Path(folder, "copy")))
         run = workdir.Run(
             argparse.Namespace(work=work, device=None, task=None, run_all=False), info
         )
         if run.settings["method"] != "plus" or (4, run.tasks[-1]) not in run.finished():
-            raise storage.Refusal(f"{source} is no finished run of plus: use --method plus")
+            raise Refusal(f"{source} is no finished run of plus: use --method plus")
         report("all of plus", run)
         for name, (method, replacements) in ROWS.items():
             run.settings["method"] = method

@@ -15,17 +15,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from support import formats
+from support import workdir
 from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.training import DER, Replay
 from avalanche.training.plugins import EvaluationPlugin
+from methods.baselines import DER_ALPHA
 from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
 import common
-import workdir
-from experiments.baselines import DER_ALPHA
 
 
 class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int, int]]):
@@ -53,7 +54,7 @@ class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int, int]]):
 
 def use_our_trainer(strategy: Any, recipe: common.Recipe, samples: int) -> None:
     steps = recipe.epochs * math.ceil(samples / recipe.batch_size)
-    trainer = recipe.trainer_class(strategy.model, recipe.lr, steps, "model")
+    trainer = recipe.trainer(strategy.model, recipe.lr, steps, "model")
     strategy.backward = lambda: None
     strategy.optimizer_step = lambda: trainer.step(strategy.loss)
 
@@ -61,7 +62,7 @@ def use_our_trainer(strategy: Any, recipe: common.Recipe, samples: int) -> None:
 def print_faa(run: workdir.Run, model: common.ResNet18) -> None:
     accuracies = []
     for task in run.tasks:
-        predicted = common.predict(model, run.images(task, "test_images.npy")).argmax(1).cpu()
+        predicted = common.predict(model, run.images(task, name="test_images.npy")).argmax(1).cpu()
         accuracies.append(
             100 * (predicted == run.load(task, "test_labels.npy")).float().mean().item()
         )
@@ -75,8 +76,8 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--check", action="store_true")
     args = parser.parse_args(namespace=argparse.Namespace(device=None))
-    run = workdir.Run(args, workdir.read_run(args.work))
-    run.settings["epochs"] = args.epochs or run.settings["epochs"]
+    run = workdir.Run(args, formats.read(args.work))
+    run.info["settings"]["epochs"] = args.epochs or run.settings["epochs"]
     torch.manual_seed(run.settings["seed"])
     recipe, model = run.recipe(), run.network(len(run.info["class_names"]))
 

@@ -1,7 +1,8 @@
 """The named tables: which runs make each row. sweep.py runs them, and tables.py reports them."""
 
-import options
+from methods import METHODS
 
+BASELINES = [name for name, method in METHODS.items() if 2 not in method.stages]
 RATES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
 SEARCHED = [0.0003, 0.001, 0.003, 0.01, 0.03]
 
@@ -42,6 +43,6 @@ TABLES: dict[str, tuple[str, list[float], list[str]]] = {
     "lr": (
         "The baselines' learning rates, on the validation split",
         [0.3],
-        [f"{method} --lr {lr}" for method in options.BASELINES for lr in SEARCHED],
+        [f"{method} --lr {lr}" for method in BASELINES for lr in SEARCHED],
     ),
 }

@@ -16,14 +16,15 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+from support import formats
+from support import devices
+from support import ROOT, options
 import torch
 import torch.nn.functional as F
+from support import workdir
 
 import common
-import options
-import workdir
 
-ROOT = Path(__file__).resolve().parent.parent
 PEER_EPOCHS = 10
 ROUNDS = 2  # of our rates, before Avalanche's run and again after it: machines drift
 
@@ -54,7 +55,7 @@ def time_stages(arguments: list[str], work: Path) -> float:
 
 def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float]:
     """Avalanche's seconds as a whole command, and its images a second while it trains."""
-    peer = "-W", "ignore", "-m", "experiments.avalanche_replay"
+    peer = "-W", "ignore", "-m", f"{__package__}.avalanche_replay"
     seconds, _, output = measure(*peer, work, f"--epochs={epochs}", f"--workers={workers}")
     return seconds, float(output.split()[-1])
 
@@ -74,7 +75,7 @@ def our_rates(run: workdir.Run) -> tuple[float, float, float]:
 
     rows = common.batches(pool, batch, 1)[0]
     x, y = common.to_float(images[rows]), labels[rows]
-    trainer = common.MuonTrainer(model, recipe.lr, steps, "bare")
+    trainer = recipe.trainer(model, recipe.lr, steps, "bare")
     start = time.perf_counter()
     for _ in range(steps):
         trainer.step(F.cross_entropy(model(x), y))
@@ -103,8 +104,8 @@ def main() -> None:
         workers = max(trials, key=trials.__getitem__)
         print("Avalanche by worker count:", {count: round(rate) for count, rate in trials.items()})
 
-        workdir.tune_process()
-        run = workdir.Run(argparse.Namespace(work=work, device=None), workdir.read_run(work))
+        devices.tune_process()
+        run = workdir.Run(argparse.Namespace(work=work, device=None), formats.read(work))
         before = [our_rates(run) for _ in range(ROUNDS)]
         seconds, peer = time_peer(work, PEER_EPOCHS, workers)
         ours, step, bare = torch.tensor(before + [our_rates(run) for _ in range(ROUNDS)]).mean(0)

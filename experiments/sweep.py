@@ -20,12 +20,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import options
-import storage
-import workdir
+from support.errors import one_line_errors
+from support.errors import Refusal
+from methods import METHODS
+from support import ROOT, ledger, lock, options, report
+from support import formats, storage
+from support import workdir
+
 from experiments.plan import TABLES
 
-RUN_ALL = Path(__file__).resolve().parent.parent / "run_all.sh"
 FROM_DATASET = ["class_order", "tasks", "any_orientation"]
 
 
@@ -33,7 +36,7 @@ def first_difference(args: argparse.Namespace, other: dict[str, Any]) -> int:
     """The first stage that these arguments would make differently from other settings, or 5."""
     settings = options.complete(args.preset, options.given(args))
     differing = [n for n in options.SETTINGS if n in settings and settings[n] != other[n]]
-    return min((options.SETTINGS[name]["stages"][0] for name in differing), default=5)
+    return min((options.owner(name) for name in differing), default=5)
 
 
 def shared_stages(args: argparse.Namespace, donor: workdir.Run) -> int:
@@ -43,15 +46,19 @@ def shared_stages(args: argparse.Namespace, donor: workdir.Run) -> int:
     own = any(name in donor.info["chosen"] and not getattr(args, name) for name in FROM_DATASET)
     if own or limit == 1 or not all(donor.has(task, "images.npy") for task in donor.tasks):
         return 0
-    unfinished = set(donor.steps()) - donor.finished()
-    return min([limit, *(stage for stage, _ in unfinished)]) - 1
+    unusable = set(donor.steps()) - donor.finished()
+    for step in donor.steps():  # a file that was edited by hand is not what the stage computes
+        name = ledger.outputs(*step)[0]
+        if donor.checksum(name) != donor.info["written"].get(name):
+            unusable.add(step)
+    return min([limit, *(stage for stage, _ in unusable)]) - 1
 
 
 def borrow(args: argparse.Namespace) -> None:
     """Start a new working directory from the one beside it that has the most in common."""
     prefix = "".join(args.work.name.rpartition(f"-{args.noise:g}-")[:2])  # the dataset and noise
     donors = [
-        workdir.Run(argparse.Namespace(work=path.parent, device="cpu"), storage.load(path))
+        workdir.Run(argparse.Namespace(work=path.parent, device="cpu"), formats.read(path.parent))
         for path in sorted(args.work.parent.glob(f"{glob.escape(prefix)}*/run.json"))
     ]
     shared = [shared_stages(args, donor) for donor in donors]
@@ -59,20 +66,21 @@ def borrow(args: argparse.Namespace) -> None:
         return
     donor, chosen = donors[shared.index(stages)], options.given(args)
     steps = [step for step in donor.steps() if step[0] <= stages]
-    stamps = [workdir.stamp(*step) for step in steps]
+    stamps = [ledger.stamp(*step) for step in steps]
     info = donor.info | {
         "settings": donor.settings | options.complete(args.preset, chosen),
         "chosen": chosen,
         "device": args.device,
-        "read": {name: read for name, read in donor.info["read"].items() if name in stamps},
     }
-    paths = [donor.path(task, name) for s, task in steps for name in workdir.OUTPUTS[s].split()]
+    names = ["pretrained.pt", *(name for step in steps for name in ledger.outputs(*step))]
+    for key, wanted in {"steps": stamps, "written": names, "last_seen": names}.items():
+        info[key] = {name: value for name, value in info[key].items() if name in wanted}
     with (
-        storage.lock(donor.work),
+        lock.hold(donor.work),
         tempfile.TemporaryDirectory(prefix=".", dir=args.work.parent) as folder,
     ):
         draft = Path(folder, "run")
-        for path in filter(Path.exists, [*paths, donor.work / "pretrained.pt"]):
+        for path in filter(Path.exists, (donor.work / name for name in names)):
             target = draft / path.relative_to(donor.work)
             target.parent.mkdir(parents=True, exist_ok=True)
             # Images are linked, to spare the disk. The rest is copied, since people edit it.
@@ -83,9 +91,13 @@ def borrow(args: argparse.Namespace) -> None:
 
 
 def is_finished(args: argparse.Namespace) -> bool:
-    path = args.work / workdir.RESULTS[args.split or "test"]
+    path = args.work / report.RESULTS[args.split or "test"]
     results = storage.load(path) if path.exists() else {}
-    return "faa" in results and first_difference(args, results["settings"]) == 5
+    if "faa" not in results or first_difference(args, results["settings"]) < 5:
+        return False
+    method = METHODS[results["settings"]["method"]]
+    code = [f"{stage:02} {ledger.code(stage, method)}" for stage in method.stages]
+    return bool(results.get("code", code) == code)
 
 
 def plan(sweep: argparse.Namespace, more: list[str]) -> list[list[str]]:
@@ -110,25 +122,25 @@ def main() -> None:
     parser.add_argument("--preset", choices=list(options.PRESETS), required=True)
     parser.add_argument("--seeds", nargs="+", default=["0"], help="(0)")
     parser.add_argument("--noise", nargs="+", type=options.noise_rate, help="(the table's rates)")
-    parser.add_argument("--methods", nargs="+", choices=options.METHODS, default=options.METHODS)
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
     parser.add_argument("--out", type=Path, help="where the runs go (runs/<dataset>-<preset>)")
     parser.add_argument("--print", action="store_true", help="list the commands, and run none")
     sweep, more = parser.parse_known_args()
     if taken := {"--seed", "--method", "--work"} & {word.partition("=")[0] for word in more}:
         parser.error(f"the sweep sets {taken.pop()} itself: use --seeds, --methods or --out")
-    sweep.out = sweep.out or Path("runs", f"{Path(sweep.dataset).stem.lower()}-{sweep.preset}")
+    sweep.out = sweep.out or Path("runs", f"{options.dataset_name(sweep.dataset).lower()}-{sweep.preset}")
 
     failed = []
     for words in plan(sweep, more):
         args = options.parse(1, None, ["--run-all", *words])
-        command = ["bash", str(RUN_ALL), *words]
+        command = ["bash", str(ROOT / "run_all.sh"), *words]
         if is_finished(args):
             continue
         print(shlex.join(["env", f"PYTHON={sys.executable}", *command]))
         if sweep.print:
             continue
         if not args.work.exists():
-            with contextlib.suppress(storage.Refusal, OSError):  # then it computes its own
+            with contextlib.suppress(Refusal, OSError):  # then it computes its own
                 borrow(args)
         if subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}).returncode:
             failed.append(str(args.work))
@@ -139,5 +151,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with workdir.one_line_errors(1):
+    with one_line_errors(1):
         main()

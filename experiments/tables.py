@@ -14,16 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from support.errors import one_line_errors
+from support.errors import Refusal
+from support import figures
+from support import options
+from support import storage
+from support import workdir
 from matplotlib.figure import Figure
+from support.errors import Refusal
 
-import figures
-import options
-import storage
-import workdir
-from experiments.plan import RATES, SEARCHED, TABLES
-from storage import Refusal
+from support.report import PAPER
+from experiments.plan import BASELINES, RATES, SEARCHED, TABLES
 
-PAPER = storage.load(Path(__file__).resolve().parent.parent / "published.json")
 DETAILED = 0.3  # the noise rate of the paper's Tables 3, 5, 7 and 9
 SCALE = [name for name in options.SETTINGS if name not in [*options.DEFAULTS, "preset", "lr"]]
 CHARTED = TABLES["methods"][2] + TABLES["stronger"][2]
@@ -66,11 +68,9 @@ class Results:
     """The finished runs in a folder, by variant ("dscnl --memory 200"), noise rate and split."""
 
     def __init__(self, folder: Path) -> None:
-        found = [
-            r
-            for path in sorted(folder.glob("*/results*.json"))
-            if "faa" in (r := storage.load(path))
-        ]
+        files = {path: storage.load(path) for path in sorted(folder.glob("*/results*.json"))}
+        files = {path: r for path, r in files.items() if "faa" in r}
+        found = list(files.values())
         if not found:
             raise Refusal(f"{folder} holds no finished run: give the folder that the sweep made")
         if len({(r["dataset"]["md5"], r["settings"]["preset"]) for r in found}) > 1:
@@ -83,8 +83,14 @@ class Results:
         self.shared = {name: first[name] for name in same}
         self.naming = [n for n in options.SETTINGS if n not in ["method", "preset", "seed", *same]]
         self.runs: dict[tuple[str, float, str], dict[int, Result]] = defaultdict(dict)
-        for r in found:
+        places: dict[tuple[Any, ...], Path] = {}
+        for path, r in files.items():
             key = options.variant(r["settings"], self.naming), r["noise"], r["split"]
+            if (first_path := places.setdefault((*key, r["settings"]["seed"]), path)) != path:
+                raise Refusal(
+                    f"{first_path.parent} and {path.parent} have the same settings and seed: move "
+                    "one to another folder, and compare the two folders with --against"
+                )
             self.runs[key][r["settings"]["seed"]] = r
 
     def name(self, row: str) -> str:
@@ -118,7 +124,7 @@ def faa_tables(results: Results) -> Iterator[Table]:
         header = ["FAA at noise", *map(str, rates)]
         if name == "lr":  # a row a method, and a column a rate
             header = ["FAA at learning rate", *map(str, SEARCHED)]
-            cells = {m: [cells[f"{m} --lr {lr}"][0] for lr in SEARCHED] for m in options.BASELINES}
+            cells = {m: [cells[f"{m} --lr {lr}"][0] for lr in SEARCHED] for m in BASELINES}
         yield Table(name, title, header, cells)
 
 
@@ -184,6 +190,19 @@ def all_tables(results: Results) -> list[Table]:
     return [t for t in tables if any(cell.values for row in t.rows.values() for cell in row)]
 
 
+def comparison(ours: Results, theirs: Results, names: list[str]) -> Table:
+    """The runs that two folders have in common, seed by seed."""
+    rows = {}
+    for key in sorted(ours.runs.keys() & theirs.runs.keys()):
+        seeds = sorted(ours.runs[key].keys() & theirs.runs[key].keys())
+        new, old = ([side.runs[key][seed]["faa"] for seed in seeds] for side in (ours, theirs))
+        gains = [a - b for a, b in zip(new, old, strict=True)]
+        rows["{}, noise {}, {} split".format(*key)] = [Cell(new), Cell(old), Cell(gains)]
+    if not rows or ours.dataset["md5"] != theirs.dataset["md5"] or ours.shared != theirs.shared:
+        raise Refusal("the two folders have no run in common: run the same sweep into each")
+    return Table("comparison", "Seed by seed", ["FAA", *names, "difference"], rows)
+
+
 def markdown(table: Table) -> str:
     rows = [
         [name.replace("|", "\\|"), *(c.text() for c in cells)] for name, cells in table.rows.items()
@@ -241,7 +260,12 @@ def main() -> None:
     parser = options.Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="holds a folder for each run")
     parser.add_argument("--out", type=Path, help="where to write (the folder's tables/)")
+    parser.add_argument("--against", type=Path, help="only compare with this folder's runs")
     args = parser.parse_args()
+    if args.against:
+        names = [str(args.folder), str(args.against)]
+        print(markdown(comparison(Results(args.folder), Results(args.against), names)))
+        return
     results, out = Results(args.folder), args.out or args.folder / "tables"
     out.mkdir(parents=True, exist_ok=True)
     usual = options.PRESETS[results.preset]
@@ -250,7 +274,7 @@ def main() -> None:
     parts = [" ".join([f"# {results.dataset['name']}{origin}, {results.preset} preset", *unusual])]
     for table in all_tables(results):
         parts += [f"## {table.title}", markdown(table)]
-        storage.save_csv(out / f"{table.name}.csv", csv_rows(table))
+        storage.save(out / f"{table.name}.csv", csv_rows(table))
     (out / "tables.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     figures.save(faa_chart(results), out / "faa.png")
     figures.save(tasks_chart(results), out / "tasks.png")
@@ -258,5 +282,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with workdir.one_line_errors(5):
+    with one_line_errors(5):
         main()

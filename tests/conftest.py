@@ -7,9 +7,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pytest
-
 import options
+import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 QUICK = ["--preset", "small", "--device", "cpu", "--size", "8", "--batch-size", "96"]

@@ -1,9 +1,9 @@
 import pytest
+import sources
 import torch
 import torchvision
 
 import common
-import sources
 
 
 @pytest.mark.parametrize("channels", [1, 3])

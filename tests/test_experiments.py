@@ -8,13 +8,13 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import options
 import pytest
 import torch
 from conftest import QUICK, ROOT, files, module, results, run_all, stage, toy_arrays
 from pytest import approx
 from torch import tensor
 
-import options
 from experiments import baselines, frozen, tables
 
 BRIEF = ["--epochs", 1, "--expert-epochs", 1, "--batch-size", 384, "--expert-batch-size", 384]

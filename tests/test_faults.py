@@ -7,11 +7,11 @@ import shutil
 
 import numpy as np
 import pytest
+import storage
 import torch
 from conftest import QUICK, files, refusal, run_all, stage
 
 import common
-import storage
 
 
 def edit_clean(work, task):

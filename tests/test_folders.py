@@ -4,11 +4,11 @@ import unicodedata
 
 import numpy as np
 import pytest
+import sources
 from PIL import Image
+from storage import Refusal
 
 import folders
-import sources
-from storage import Refusal
 
 GREY = (np.arange(16 * 16).reshape(16, 16)).astype(np.uint8)
 PLAIN = Image.fromarray(GREY)

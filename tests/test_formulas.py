@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import options
 import pytest
 import torch
 from conftest import module
@@ -10,7 +11,6 @@ from pytest import approx
 from torch import tensor
 
 import common
-import options
 
 noise, sieve, sampler, replay, scores = map(module, range(1, 6))
 

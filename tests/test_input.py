@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import storage
 import torch
 import torchvision.datasets.utils
 from conftest import QUICK, refusal, stage, toy_arrays
 from medmnist import INFO
-
-import storage
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""--method frozen, in place of stages 03 and 04: learning with no stored images.
+"""--method frozen, in place of stage 04: learning with no stored images.
 
 Reads   a task's images.npy, labels.npy and clean.npy; pretrained.pt; the previous task's model.pt
 Writes  model.pt  the pretrained network, never trained, under a linear discriminant as its head
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-import workdir
+from support.workdir import Run
 
 LEVELS = 4  # ImageNet's last features are about objects. The earlier ones know colour and texture
 SHRINKAGE = 0.01  # of the covariance, toward its diagonal
@@ -34,7 +34,7 @@ def discriminant(means: Tensor, covariance: Tensor, shrinkage: float) -> tuple[T
     return weight, -(weight * means).sum(1) / 2
 
 
-def learn_task(run: workdir.Run, task: int) -> None:
+def learn_task(run: Run, task: int) -> None:
     seen, turns, clean = run.seen(task), run.recipe().turns, run.clean(task)
     images, labels = run.images(task), common.positions(run.labels(task), run.classes(task))[clean]
     model = run.network(len(seen), LEVELS)
@@ -53,8 +53,3 @@ def learn_task(run: workdir.Run, task: int) -> None:
     model.head = head
     checkpoint = model.checkpoint(seen, prior=counts, turns=turns, means=means, scatter=scatter)
     run.save(task, "model.pt", checkpoint)
-    print(f"task {task}: {len(seen)} classes, from {len(labels)} new images")
-
-
-if __name__ == "__main__":
-    workdir.launch(4, __doc__, learn_task, "frozen")

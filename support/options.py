@@ -1,13 +1,15 @@
 """Every command-line option, defined once, and the presets."""
 
 import argparse
-import json
 import math
 import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
+
+from methods import METHODS
+from support.errors import Refusal
 
 STAGES = {
     1: "01_make_noisy.py",
@@ -40,12 +42,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-# The expert of plus has one long training, in place of cross-validation, warm-up and rounds.
-PLUS: dict[str, dict[str, Any]] = {
-    "paper": {"expert_epochs": 16, "expert_lr": 1e-3},
-    "small": {"expert_epochs": 16, "expert_batch_size": 128},
-}
-
 # With --pretrained: the standard ResNet18, which then needs only a few epochs.
 HUB_WEIGHTS = "timm/resnet18.a1_in1k"
 FINE_TUNE = {
@@ -59,12 +55,6 @@ PRETRAINED: dict[str, dict[str, Any]] = {
     "paper": FINE_TUNE | {"expert_epochs": 5, "epochs": 10},
     "small": FINE_TUNE | {"expert_epochs": 4, "epochs": 4, "size": 64},
 }
-
-BASELINES = ["finetune", "si", "er", "der", "agem", "derpp", "er-ace", "joint"]
-METHODS = ["dscnl", "plus", "frozen", *BASELINES]
-
-# Where the validation search (experiments.sweep lr) found better than the small preset's rate.
-SMALL_LR = {"er": 1e-2, "der": 1e-3, "derpp": 1e-3, "er-ace": 1e-3}
 
 DEFAULTS: dict[str, Any] = {
     "method": "dscnl",
@@ -133,7 +123,7 @@ def option(stages: list[int], text: str, **how: Any) -> dict[str, Any]:
 # Settings shape the results, so run.json records them. The first stage listed owns a setting:
 # a new value there outdates that stage and the later ones. Stage 01 takes them all.
 SETTINGS = {
-    "method": option([2, 3, 4], "the paper's, ours, or a baseline (dscnl)", choices=METHODS),
+    "method": option([2, 3, 4], "the paper's, ours, or a baseline (dscnl)", choices=list(METHODS)),
     "preset": option([1], "paper with CUDA, else small", choices=list(PRESETS)),
     "seed": option([1], "seed of the noise and the training (0)", type=number(int, 0, 2**32)),
     "size": option([1], "image side in pixels (preset)", type=number(int, 8, 512)),
@@ -179,22 +169,34 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def owner(name: str) -> int:
+    """The first stage that a setting changes."""
+    return int(SETTINGS[name]["stages"][0])
+
+
 def given(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were typed."""
     return {name: value for name in SETTINGS if (value := getattr(args, name, None)) is not None}
 
 
 def complete(preset: str, chosen: dict[str, Any]) -> dict[str, Any]:
-    """All the settings, from the preset and those that were typed."""
-    settings = DEFAULTS | PRESETS[preset] | {"preset": preset}
-    method = chosen.get("method")
-    if method == "frozen" or chosen.get("pretrained"):
-        settings |= PRETRAINED[preset] | {"pretrained": HUB_WEIGHTS}
-    elif method == "plus":
-        settings |= PLUS[preset]
-    elif preset == "small" and method in SMALL_LR:
-        settings["lr"] = SMALL_LR[method]
-    return settings | chosen
+    """All the settings, from the preset, the method's row and those that were typed."""
+    method = METHODS[chosen.get("method", DEFAULTS["method"])]
+    if method.pretrained or chosen.get("pretrained"):
+        own = PRETRAINED[preset] | {"pretrained": HUB_WEIGHTS}
+    else:
+        own = method.defaults.get(preset, {})
+    return DEFAULTS | PRESETS[preset] | {"preset": preset} | own | chosen
+
+
+def check(settings: dict[str, Any], classes: int) -> None:
+    name, method = settings["method"], METHODS[settings["method"]]
+    for unused in method.unused:
+        if settings[unused] != DEFAULTS[unused]:
+            word = spell({unused: settings[unused]})[0]
+            raise Refusal(f"{name} has no use for {word}: leave it out, or choose dscnl")
+    if (memory := settings["memory"]) < classes and "memory" not in method.unused:
+        raise Refusal(f"a memory of {memory} cannot hold {classes} classes: raise --memory")
 
 
 def default_tasks(classes: int) -> list[int]:
@@ -222,11 +224,14 @@ def variant(settings: dict[str, Any], names: Iterable[str] = ABLATIONS) -> str:
     return " ".join([settings["method"], *spell(departures)])
 
 
+def dataset_name(dataset: str) -> str:
+    path = Path(dataset).expanduser().resolve()
+    return path.name if path.is_dir() else path.stem if path.exists() else path.name.lower()
+
+
 def default_work(args: argparse.Namespace) -> Path:
     """runs/<dataset>-<noise>, plus the settings given, so that a sweep never collides."""
-    source = Path(args.dataset)
-    name = source.resolve().stem if source.exists() else source.name.lower()
-    words = [name, f"{args.noise:g}"]
+    words = [dataset_name(args.dataset), f"{args.noise:g}"]
     for setting, value in given(args).items():
         label = setting.replace("_", "-")
         if isinstance(value, bool):
@@ -264,7 +269,3 @@ def parse(stage: int, description: str | None, argv: list[str] | None = None) ->
         parser.error("--append needs --work, the run to add to")
     args.work = (args.work or default_work(args)).expanduser()
     return args
-
-
-if __name__ == "__main__":  # run_all.sh asks which method stage 01 has recorded
-    print(json.loads((parse(1, None).work / "run.json").read_bytes())["settings"]["method"])

@@ -1,41 +1,47 @@
-"""Reading and writing files safely: whole or not at all, never unpickled, one writer at a time."""
+"""Reading and writing files safely: whole or not at all, and never unpickled."""
 
 import csv
-import fcntl
 import hashlib
 import io
 import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
+from support.errors import Refusal
 
-class Refusal(Exception):
-    """Bad input. The message names the cause and the way out."""
+
+def digest(data: Any) -> str:
+    return hashlib.md5(data, usedforsecurity=False).hexdigest()
 
 
 def md5(path: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
+    """A file's checksum. It is read again only once it has changed."""
+    status = path.stat()
+    return read_md5(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@cache
+def read_md5(path: Path, *_status: int) -> str:
+    checksum = hashlib.md5(usedforsecurity=False)
     with path.open("rb") as file:
         while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
+            checksum.update(block)
+    return checksum.hexdigest()
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes its name only when whole."""
-    partial = partial_name(path)
+    partial = path.with_name(f".{path.name}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
@@ -50,12 +56,25 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
+    def cell(value: Any) -> Any:
+        # A spreadsheet would run such a name as a formula.
+        formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))
+        return f"'{value}" if formula else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(cell, row) for row in rows)
+    return text.getvalue().encode(errors="surrogateescape")
+
+
 def save(path: Path, value: Any) -> None:
     buffer = io.BytesIO()  # given a file, torch.save hides a full disk behind its own error
     if path.suffix == ".npy":
         np.save(buffer, torch.as_tensor(value).cpu().numpy(), allow_pickle=False)
     elif path.suffix == ".pt":
         torch.save(value, buffer)
+    elif path.suffix == ".csv":
+        buffer.write(as_csv(value))
     else:
         buffer.write(json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
     with atomic(path) as file:
@@ -69,29 +88,8 @@ def load(path: Path) -> Any:
         if path.suffix == ".pt":
             return torch.load(path, map_location="cpu", weights_only=True)
         return json.loads(path.read_bytes())
+    except MemoryError:
+        raise
     except Exception as error:  # each reader has its own ways to fail
         state = "damaged" if path.exists() else "missing"
         raise Refusal(f"{path} is {state}: restore it, or run the stage that writes it") from error
-
-
-def save_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    def cell(value: Any) -> Any:
-        # A spreadsheet would run such a name as a formula.
-        formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))
-        return f"'{value}" if formula else value
-
-    text = io.StringIO()
-    csv.writer(text).writerows(map(cell, row) for row in rows)
-    with atomic(path) as file:
-        file.write(text.getvalue().encode(errors="surrogateescape"))
-
-
-def lock(work: Path) -> BinaryIO:
-    """Hold the directory until the returned file closes, as it does when the process dies."""
-    file = (work / ".lock").open("wb")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise Refusal(f"another run is using {work}: wait, or choose another --work") from None
-    return file

@@ -1,20 +1,24 @@
 """Stage 05's figures. Each function takes tensors and returns a matplotlib Figure."""
 
 import math
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib
 import numpy as np
-import torch
 from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font_names
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-import storage
+from support import storage
 
-matplotlib.rcParams.update({"text.parse_math": False, "font.size": 9})  # a $ in a name is text
+WIDE_FONTS = ("CJK", "Han Sans", "WenQuanYi", "PingFang", "Hiragino", "Droid Sans Fallback")
+FONTS = ["DejaVu Sans", *sorted(n for n in get_font_names() if any(w in n for w in WIDE_FONTS))]
+# A $ in a name is text.
+matplotlib.rcParams.update({"text.parse_math": False, "font.size": 9, "font.family": FONTS})
 
 CLEAN, NOISY = "#2a78b5", "#d9482b"
 MAX_CLASSES = 24  # drawn in a figure that gives each class a panel, a row or a name
@@ -33,12 +37,15 @@ class Panel(NamedTuple):
     mixture: dict[str, list[float]] | None
 
 
-def short(name: str) -> str:
-    return name if len(name) <= 22 else name[:21] + "…"
+def caption(label: int, name: str) -> str:
+    """With the class's id, since a name may be cut short, or be in a script that has no font."""
+    short = name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}"
+    return name if name == str(label) else f"{label}: {short}"
 
 
 def save(figure: Figure, path: Path) -> None:
-    with storage.atomic(path) as file:
+    with storage.atomic(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the class's id still tells it apart
         figure.savefig(file, format="png", dpi=110, pil_kwargs={"compress_level": 3})
 
 
@@ -50,7 +57,7 @@ def confidence(panels: list[Panel]) -> Figure:
     figure = Figure((max(7, 3 * columns), 2.2 * rows + 0.7), layout="tight")
     bins, x = np.linspace(0, 1, 41), np.linspace(0, 1, 200)
     for index, panel in enumerate(panels):
-        axes = figure.add_subplot(rows, columns, index + 1, xlim=(0, 1), title=short(panel.name))
+        axes = figure.add_subplot(rows, columns, index + 1, xlim=(0, 1), title=panel.name)
         good, names = panel.correct, ["clean", "noisy"]
         if good is None:
             good, names = panel.kept, ["kept", "rejected"]
@@ -86,17 +93,15 @@ def accuracy(matrix: list[list[float | None]], averages: list[float | None], spl
     return figure
 
 
-def confusion(true: Tensor, predicted: Tensor, names: list[str], split: str) -> Figure:
+def confusion(shares: np.ndarray, names: list[str], split: str) -> Figure:
     classes = len(names)
-    counts = torch.bincount(true * classes + predicted, minlength=classes**2).view(classes, -1)
-    shares = (100 * counts / counts.sum(1, keepdim=True).clamp(min=1)).numpy()
     figure = Figure((7, 6.5), layout="tight")
     axes = figure.add_subplot(xlabel="predicted", ylabel="true")
     axes.set_title(f"% of each class's {split} images")
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
     if classes <= MAX_CLASSES:
-        axes.set_xticks(range(classes), map(short, names), rotation=40, ha="right")
-        axes.set_yticks(range(classes), map(short, names))
+        axes.set_xticks(range(classes), names, rotation=40, ha="right")
+        axes.set_yticks(range(classes), names)
         for row, column in np.argwhere(shares >= 0.5):
             colour = "white" if shares[row, column] > 50 else "black"
             axes.text(column, row, f"{shares[row, column]:.0f}", ha="center", va="center", c=colour)
@@ -122,5 +127,5 @@ def sheet(classes: list[Row], title: str) -> Figure:
                 corner = (left - 0.5, top - 0.5)
                 axes.add_patch(Rectangle(corner, size, size, fill=False, color=NOISY, linewidth=2))
     axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
-    axes.set_yticks(np.arange(len(classes)) * cell + size / 2, [short(c[0]) for c in classes])
+    axes.set_yticks(np.arange(len(classes)) * cell + size / 2, [c[0] for c in classes])
     return figure

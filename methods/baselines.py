@@ -1,4 +1,4 @@
-"""The baselines, in place of stages 02-04: finetune, si, er, der, agem, derpp, er-ace and joint.
+"""The baselines, in place of stage 04: finetune, si, er, der, agem, derpp, er-ace and joint.
 
 Reads   a task's images.npy and labels.npy; the previous task's model.pt and carried.pt
 Writes  model.pt
@@ -10,7 +10,6 @@ task in when its training ends (ER-ACE's, before it starts), and a step replays 
 as it has new ones.
 """
 
-import time
 from typing import Any
 
 import torch
@@ -18,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
-import workdir
 from common import Recipe, ResNet18
+from support.workdir import Run
 
 DER_ALPHA = 0.3  # the weight of the stored logits
 DERPP_BETA = 0.5  # the weight of the stored labels, in DER++
@@ -91,7 +90,7 @@ def train(
 ) -> Carried:
     """Train on one task. Returns what SI carries on to the next."""
     steps, parameters = recipe.epochs * recipe.epoch_steps(len(labels)), list(model.parameters())
-    trainer = recipe.trainer_class(model, recipe.lr, steps, "model")
+    trainer = recipe.trainer(model, recipe.lr, steps, "model")
     start = flat(parameters)
     path, omega = torch.zeros_like(start), carried.get("omega", torch.zeros_like(start))
 
@@ -140,31 +139,29 @@ def remember(
     return new | {"offered": torch.tensor(int(offered) + len(labels))}
 
 
-def train_task(run: workdir.Run, task: int) -> None:
-    method, seen, everyone = run.settings["method"], run.seen(task), run.seen(run.tasks[-1])
-    images, labels, carried = run.images(task), run.labels(task), {}
-    if method == "joint":
-        for other in reversed(run.tasks[:-1]):
-            images, labels = run.images(other, extra=images), torch.cat([run.labels(other), labels])
-    if task == 1 or method == "joint":
-        model = run.network(len(everyone))
+def train_task(method: str, run: Run, task: int) -> None:
+    everyone, recipe, size = run.seen(run.tasks[-1]), run.recipe(), run.settings["memory"]
+    if task == 1:
+        model, carried = run.network(len(everyone)), {}
     else:
         model = ResNet18.restore(run.load(task - 1, "model.pt")).to(run.device)
         carried = {k: v.to(run.device) for k, v in run.load(task - 1, "carried.pt").items()}
-    labels, start = common.positions(labels, everyone).to(run.device), time.perf_counter()
+    images, labels = run.images(task), common.positions(run.labels(task), everyone).to(run.device)
 
-    size = run.settings["memory"]
     if method == "er-ace":  # replay alone sets new classes against old, so it must hold them
         after = remember(carried, model, images, labels, size)
-        train(method, model, images, labels, after if carried else {}, run.recipe())
+        train(method, model, images, labels, after if carried else {}, recipe)
     else:
-        after = train(method, model, images, labels, carried, run.recipe())
+        after = train(method, model, images, labels, carried, recipe)
         if method in [*REPLAYING, "agem"]:
             after = remember(carried, model, images, labels, size)
     run.save(task, "carried.pt", {name: value.cpu() for name, value in after.items()})
-    run.save(task, "model.pt", model.checkpoint(seen, prior=[1] * len(seen), turns=1))
-    print(f"task {task}: {len(seen)} classes in {time.perf_counter() - start:.1f} s")
+    run.save(task, "model.pt", model.checkpoint(run.seen(task)))
 
 
-if __name__ == "__main__":
-    workdir.launch(4, __doc__, train_task, "baselines")
+def train_jointly(run: Run, task: int) -> None:
+    """One model, from every task's images at once."""
+    seen, labels = run.seen(task), torch.cat([run.labels(each) for each in run.tasks])
+    model, labels = run.network(len(seen)), common.positions(labels, seen).to(run.device)
+    train("finetune", model, run.images(*run.tasks), labels, {}, run.recipe())
+    run.save(task, "model.pt", model.checkpoint(seen))

@@ -1,0 +1,90 @@
+"""--append: a dataset's classes become one more task of a run."""
+
+from folders.files import class_key
+from support import datasets, ledger, options
+from support.dataset import MAX_CLASSES, Dataset
+from support.errors import Refusal
+from support.intake import Intake
+from support.workdir import Run
+
+
+def task_to_append(run: Run, data: Dataset) -> int:
+    """The next task, or the last appended one again: on request, or if it was never learnt."""
+    new, last = {class_key(name) for name in data.class_names}, run.tasks[-1]
+    known = {k: name for k, name in enumerate(run.info["class_names"]) if class_key(name) in new}
+    again = bool(known.keys() & run.classes(last)) and not run.record(4, last)
+    task = last if run.info["appended"] and (run.args.overwrite or again) else last + 1
+    if learnt := [k for k in run.seen(task - 1) if k in known]:
+        redo = run.info["appended"] and min(learnt) in run.classes(last)
+        raise Refusal(
+            f"{run.work} has already learnt the class {known[learnt[0]]!r}, and --append takes "
+            "only new classes: leave that one out"
+            + (", or add --overwrite to redo the last task" if redo else "")
+        )
+    if run.last_learnt() < task - 1:
+        raise Refusal(f"{run.work} has not learnt task {task - 1} yet: finish that run first")
+    for stage in (stage for stage in run.method.stages if stage > 2):
+        if not run.exists(stage, task - 1):
+            needed = run.work / ledger.outputs(stage, task - 1)[0]
+            raise Refusal(f"task {task} needs {needed}: restore it")
+    return task
+
+
+def take_settings(run: Run) -> None:
+    """Only the memory may change, since more classes can need more. Earlier tasks keep theirs."""
+    for name, value in options.given(run.args).items():
+        if name != "memory" and value != run.settings[name]:
+            raise Refusal(f"--append keeps the run's settings: leave out {options.flag(name)}")
+
+
+def add_task(run: Run, data: Dataset) -> int:
+    info, task = run.info, task_to_append(run, data)
+    first, count = len(run.seen(task - 1)), len(data.class_names)
+    if data.images("train").shape[3] != info["channels"]:
+        raise Refusal(f"{run.args.dataset} and the run are not both grey or both RGB: convert it")
+    if count == 1 and run.args.noise:
+        raise Refusal("one class has no other to flip to: give the noise rate as 0")
+    if first + count > MAX_CLASSES:
+        raise Refusal(f"a run holds at most {MAX_CLASSES:,} classes: start another --work")
+
+    entry = data.provenance() | {"noise": run.args.noise}
+    if run.args.memory not in (None, run.settings["memory"]):
+        entry["memory_before"], info["settings"]["memory"] = run.settings["memory"], run.args.memory
+        for record in info["steps"].values():
+            (record["inputs"] or {}).pop("memory", None)  # so the earlier tasks stay current
+    options.check(run.settings, first + count)
+    info["appended"][task - 1 - len(run.settings["tasks"]) :] = [entry]
+    info["tasks"][task - 1 :] = [list(range(first, first + count))]
+    info["class_names"][first:] = data.class_names
+    info["white"] = info["white"] or data.white
+    for stage in ledger.OUTPUTS:
+        info["steps"].pop(ledger.stamp(stage, task), None)
+    return task
+
+
+def read_dataset(run: Run) -> Intake:
+    """Read the dataset, and give it a task in run.info unless the run already has it."""
+    args, info = run.args, run.info
+    if not run.method.grows:
+        raise Refusal("a baseline's head cannot grow: --append needs dscnl, plus or frozen")
+    take_settings(run)
+    original = len(run.settings["tasks"])
+    earlier = [(info["dataset"], info["noise"], list(range(1, original + 1)))]
+    earlier += [(e, e["noise"], [t]) for t, e in enumerate(info["appended"], original + 1)]
+    earlier *= not args.overwrite
+    name = options.dataset_name(args.dataset)
+    by_name = any(entry.get("split_by_name") and entry["name"] == name for entry, _, _ in earlier)
+    size, channels = run.settings["size"], info["channels"]
+    data = datasets.load(args.dataset, args.data_dir, size, channels, info["white"], by_name)
+
+    same = [
+        (e, tasks) for e, noise, tasks in earlier if (e["md5"], noise) == (data.md5, args.noise)
+    ]
+    if same:
+        entry, tasks = same[0]
+    else:
+        tasks = [add_task(run, data)]
+        entry = info["appended"][-1]
+    first = len(run.seen(tasks[0] - 1))
+    data.labels = {split: first + labels for split, labels in data.labels.items()}
+    return Intake(data, tasks, entry)

@@ -1,0 +1,33 @@
+"""A task's labels for a person to review: the rows of suspects.csv."""
+
+from torch import Tensor
+
+from support.workdir import Run
+
+
+def suspects(run: Run, task: int, confidence: Tensor, clean: Tensor) -> list[list[str]]:
+    """Every training image, the least believed first."""
+    names = [run.info["class_names"][label] for label in run.labels(task).tolist()]
+    paths = [f"images.npy[{row}]" for row in range(len(names))]
+    if run.has(task, "paths.json"):
+        paths = run.load(task, "paths.json")
+    rows = zip(paths, names, confidence.tolist(), clean.tolist(), strict=True)
+    return [["path", "label", "confidence", "kept"]] + [
+        [path, name, f"{p:.6f}", "yes" if kept else "no"]
+        for path, name, p, kept in sorted(rows, key=lambda row: row[2])
+    ]
+
+
+def follow_renames(run: Run, task: int, paths: list[str]) -> None:
+    """The same images have other names, or lie elsewhere."""
+    if not run.has(task, "paths.json") or run.load(task, "paths.json") == paths:
+        return
+    run.save(task, "paths.json", paths)
+    run.publish([f"task{task}/paths.json"])
+    if run.has(task, "labels.npy", "confidence.npy", "clean.npy"):
+        rows = suspects(run, task, run.load(task, "confidence.npy"), run.clean(task))
+        run.save(task, "suspects.csv", rows)
+        run.set_aside(f"task{task}/suspects.csv")
+        run.publish([f"task{task}/suspects.csv"])
+    run.save_info()
+    print(f"task {task}: its files were renamed or moved, and the run now has their new names")

@@ -1,0 +1,81 @@
+"""Which function each method puts in place of which stage, and with which defaults.
+
+Nothing else asks which method is running. A new method is a file in this folder and a row here.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from support.workdir import Run
+
+PAPER = ""  # the stage's own function
+
+
+@dataclass(frozen=True)
+class Method:
+    # For each stage that it has: "file.function", and any first arguments after spaces. Stage 02's
+    # takes what dscnl_filter does. The others take (run, task), and read and write its files.
+    stages: dict[int, str]
+    unused: tuple[str, ...] = ()  # settings that mean nothing to it
+    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)  # by preset
+    pretrained: bool = False  # it starts from pretrained weights, even unasked
+    grows: bool = True  # its head takes the classes of an --append
+    at_once: bool = False  # it makes one model from all the tasks
+    beside: str = ""  # the paper's method whose figures are shown beside its own
+
+
+def baseline(function: str, lr: float | None = None, at_once: bool = False) -> Method:
+    """lr is the rate under the small preset, where validation found better than the preset's."""
+    unused, defaults = ("beta", "sampler", "views", "filter"), {"small": {"lr": lr}} if lr else {}
+    return Method({4: f"baselines.{function}"}, unused, defaults, grows=False, at_once=at_once)
+
+
+METHODS = {
+    "dscnl": Method({2: PAPER, 3: PAPER, 4: PAPER}),
+    "plus": Method(
+        {2: "plus.plus_filter", 3: PAPER, 4: "plus.train_task"},
+        unused=("beta",),
+        defaults={
+            "paper": {"expert_epochs": 16, "expert_lr": 1e-3},
+            "small": {"expert_epochs": 16, "expert_lr": 5e-3, "expert_batch_size": 128},
+        },
+        beside="dscnl",
+    ),
+    "frozen": Method(
+        {2: "plus.plus_filter", 4: "frozen.learn_task"},
+        unused=("beta", "sampler", "views", "memory"),
+        pretrained=True,
+    ),
+    "finetune": baseline("train_task finetune"),
+    "si": baseline("train_task si"),
+    "er": baseline("train_task er", lr=1e-2),
+    "der": baseline("train_task der", lr=1e-3),
+    "agem": baseline("train_task agem"),
+    "derpp": baseline("train_task derpp", lr=1e-3),
+    "er-ace": baseline("train_task er-ace", lr=1e-3),
+    "joint": baseline("train_jointly", at_once=True),
+}
+
+
+def load(entry: str) -> Callable[..., Any]:
+    """Imported only now: reading the table needs no torch, and these files import the stages."""
+    name, *arguments = entry.split()
+    file, function = name.split(".")
+    return partial(getattr(import_module(f".{file}", __name__), function), *arguments)
+
+
+def in_place_of(papers: Callable[..., Any], stage: int, run: "Run") -> Callable[..., Any]:
+    """The paper's function for a stage, or the one that the run's method puts in its place."""
+    entry = run.method.stages[stage]
+    return papers if entry == PAPER else load(entry)
+
+
+def filter_in_place_of(papers: Callable[..., Any], run: "Run", task: int) -> Callable[..., Any]:
+    """The same for stage 02, where every method treats a lone or rare class alike."""
+    if not run.settings["filter"]:
+        return partial(papers, keep_all=True)
+    return partial(load("rare.filter_task"), run, task, in_place_of(papers, 2, run))

@@ -1,0 +1,113 @@
+"""Stage 01's inputs: the named sets, and the way to the readers of .npz files and folders."""
+
+import os
+import socket
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from folders.dataset import load_folder
+from folders.pixels import White
+from support.arrays import load_npz
+from support.dataset import Dataset
+from support.errors import Refusal
+from support.storage import digest
+
+MEDMNIST_SIZES = [28, 64, 128, 224]
+NO_UP = {"bloodmnist", "pathmnist", "dermamnist", "tissuemnist"}  # cells, tissue and skin
+PATIENCE = 30  # seconds of silence after which a download has failed
+
+
+def load_digits() -> Dataset:
+    from sklearn import datasets  # slow to import
+
+    digits = datasets.load_digits()
+    images = (digits.images[..., None] * 255 / 16).round().astype(np.uint8)
+    # One split for every seed, 7:1:2 as in MedMNIST.
+    order = np.random.default_rng(0).permutation(len(images))
+    parts = np.split(order, [int(0.7 * len(order)), int(0.8 * len(order))])
+    rows = dict(zip(["train", "val", "test"], parts, strict=True))
+    labels = {split: digits.target[rows[split]].astype(np.int64) for split in rows}
+    checksum = digest(images.tobytes())
+    names = [str(digit) for digit in range(10)]
+    return Dataset("digits", labels, lambda split: images[rows[split]], names, checksum, [8, 8])
+
+
+def download(url: str, checksum: str, path: Path) -> None:
+    from torchvision.datasets.utils import download_url  # the call that medmnist itself makes
+
+    print(f"downloading {url}", flush=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    socket.setdefaulttimeout(PATIENCE)
+    # Apart from the real name, so that a broken download is never taken for the user's own file.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        try:
+            download_url(url, folder, path.name, checksum)
+        except Exception as error:
+            raise Refusal(
+                f"the download failed ({error}): fetch {url} (MD5 {checksum}) and save it as "
+                f"{path}, or try the dataset digits, which needs no download"
+            ) from error
+        Path(folder, path.name).replace(path)
+
+
+def medmnist_flag(name: str) -> str | None:
+    from medmnist import INFO  # slow to import
+
+    flags = {flag.replace("mnist", ""): flag for flag in INFO}
+    return flags.get(name.lower().replace("mnist", ""))
+
+
+def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
+    from medmnist.info import DEFAULT_ROOT, INFO
+
+    flag = medmnist_flag(name)
+    usable = [flag for flag in INFO if "3d" not in flag and "multi-label" not in INFO[flag]["task"]]
+    if flag is None or flag not in usable:
+        kind = "a 3D set" if "3d" in name.lower() else "a multi-label set"
+        choices = ", ".join(flag.removesuffix("mnist") for flag in usable)
+        raise Refusal(
+            f"{name!r} is {kind if flag else 'neither a known dataset nor a path'}: "
+            f"choose digits, {choices}, or the path of an .npz or a folder"
+        )
+    if size not in MEDMNIST_SIZES:
+        raise Refusal(f"MedMNIST has no {size} px images: choose a --size from {MEDMNIST_SIZES}")
+    if not (root := data_dir or DEFAULT_ROOT):
+        raise Refusal("~/.medmnist cannot be made: name another folder with --data-dir")
+
+    info, suffix = INFO[flag], "" if size == 28 else f"_{size}"
+    path = Path(root, f"{flag}{suffix}.npz").expanduser()
+    if not path.exists():
+        download(info[f"url{suffix}"], info[f"MD5{suffix}"], path)
+    data = load_npz(path, None)
+    if data.class_names != list(info["label"]):
+        raise Refusal(f"{path} lacks the classes of {flag}: give its path as the dataset instead")
+    official = data.md5 == info[f"MD5{suffix}"]
+    if not official:
+        print(f"note: {path} is not the official MedMNIST file (its MD5 is {data.md5})")
+    names = list(info["label"].values())
+    return replace(
+        data, name=flag, class_names=names, official=official, any_orientation=flag in NO_UP
+    )
+
+
+def load(
+    name: str,
+    data_dir: Path | None,
+    size: int,
+    channels: int = 3,
+    white: White | None = None,
+    split_by_name: bool = False,
+) -> Dataset:
+    """A set's name comes before a folder's: `blood` is MedMNIST's, and `blood/` is the folder."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    known = name.lower() == "digits" or (name.isalnum() and medmnist_flag(name))
+    if known and path.is_dir():
+        print(f"note: {name} is a dataset's name. For the folder, type {name}/")
+    if name.lower() == "digits":
+        return load_digits()
+    if path.is_dir() and not known:
+        return load_folder(path, size, channels, white, split_by_name)
+    return load_npz(path, white) if path.is_file() else load_medmnist(name, data_dir, size)

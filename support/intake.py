@@ -1,0 +1,218 @@
+"""Stage 01's bookkeeping: whether the command starts a run, repeats one or replaces one."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from folders import predict, review
+from support import datasets, devices, formats, ledger, lock, options, storage
+from support.dataset import Dataset
+from support.errors import Refusal
+from support.pretrained import load_weights
+from support.workdir import CHUNK, Run, check_task
+
+Cut = Callable[[list[int], list[int]], list[list[int]]]
+
+
+class Intake(NamedTuple):
+    data: Dataset  # its labels are the run's class ids
+    tasks: list[int]  # that it fills
+    entry: dict[str, Any]  # of it in run.json
+
+
+# ---- The dataset and the settings ----
+
+
+def choose_settings(run: Run, repeat: bool) -> dict[str, Any]:
+    device, typed = devices.pick(run.args.device or run.info.get("device")), options.given(run.args)
+    settings = options.complete(
+        typed.get("preset", "paper" if device.type == "cuda" else "small"), typed
+    )
+    if repeat and all(run.settings[name] == typed.get(name, settings.get(name)) for name in typed):
+        # Defaults differ between machines and releases, and a run keeps those that it began with.
+        kept = {n: run.settings[n] for n in settings if n not in run.info["chosen"] | typed}
+        if old := {name: value for name, value in kept.items() if value != settings[name]}:
+            listed = ", ".join(f"{name} {value}" for name, value in old.items())
+            print(f"note: the run keeps its {listed}. --overwrite takes today's defaults")
+        settings |= kept
+    print(
+        "preset {preset}, method {method}, seed {seed}, on".format(**settings),
+        devices.describe(device),
+    )
+    return settings
+
+
+def describe(run: Run, settings: dict[str, Any], data: Dataset, cut: Cut) -> dict[str, Any]:
+    """The content of a new run.json."""
+    args, classes = run.args, len(data.class_names)
+    if classes == 1:
+        raise Refusal(
+            f"{args.dataset} has the one class {data.class_names[0]!r}: a run starts with two or "
+            "more, each in a folder of its own, and one alone can follow by --append"
+        )
+    order = args.class_order or list(range(classes))
+    sizes = args.tasks or options.default_tasks(classes)
+    if sorted(order) != list(range(classes)):
+        raise Refusal(f"--class-order must list each class from 0 to {classes - 1} exactly once")
+    if sum(sizes) != classes or min(sizes) < 2:
+        raise Refusal(f"--tasks must add up to {classes} classes, with at least 2 in each task")
+    options.check(settings, classes)
+    any_orientation = bool(args.any_orientation or data.any_orientation)
+    return {
+        "program": "dscnl",
+        "format": formats.FORMAT,
+        "dataset": data.provenance(),
+        "noise": args.noise,
+        "appended": [],
+        "channels": data.images("train").shape[3],
+        "white": data.white,
+        "class_names": data.class_names,
+        "tasks": cut(order, sizes),
+        "settings": settings
+        | {"class_order": order, "tasks": sizes, "any_orientation": any_orientation},
+        "chosen": options.given(args),
+        "device": args.device,
+        "versions": {name: version(name) for name in ["torch", "numpy", "scikit-learn"]},
+        "steps": {},
+        "written": {},
+        "last_seen": {},
+    }
+
+
+def differences(run: Run, new: dict[str, Any]) -> list[str]:
+    was, now = ({"noise": info["noise"], **info["settings"]} for info in (run.info, new))
+    found = [f"{name} {was[name]}, not {now[name]}" for name in now if was[name] != now[name]]
+    source, copy = now["pretrained"], run.work / "pretrained.pt"
+    if not found and source and Path(source).is_file() and copy.exists():
+        ours, theirs = storage.load(copy), load_weights(source, new["channels"])
+        if not all(torch.equal(ours[name], theirs[name]) for name in ours):
+            found.append(f"other weights than {source} now has")
+    return found or ["other images or labels"] * (
+        run.info["dataset"]["md5"] != new["dataset"]["md5"]
+    )
+
+
+def read_dataset(run: Run, cut: Cut) -> Intake:
+    """Read the dataset, and leave in run.info the run that it is to fill."""
+    args, old = run.args, run.info
+    if old and old["appended"] and args.overwrite:
+        names = ", ".join(entry["name"] for entry in old["appended"])
+        raise Refusal(
+            f"--overwrite would drop what was appended to {run.work} ({names}): start again in "
+            "another --work, and append those there"
+        )
+    repeat = bool(old) and not args.overwrite
+    settings = choose_settings(run, repeat)
+    kept = (old["white"], old["dataset"].get("split_by_name", False)) if repeat else ()
+    data = datasets.load(args.dataset, args.data_dir, settings["size"], 3, *kept)
+    info = describe(run, settings, data, cut)
+    check_task(getattr(args, "task", None), len(info["tasks"]))
+    if not repeat:
+        run.info = info
+    elif changes := differences(run, info):
+        last = "" if old["appended"] else ", or --overwrite to replace it"
+        raise Refusal(
+            f"{run.work} holds a run with {'; '.join(changes[:3])}: choose another --work, "
+            f"--append new classes{last}"
+        )
+    return Intake(data, list(range(1, len(info["tasks"]) + 1)), run.info["dataset"])
+
+
+# ---- Writing ----
+
+
+def resize(images: np.ndarray, size: int) -> np.ndarray:
+    if images.shape[1:3] == (size, size):
+        return images
+    grey = images.shape[3] == 1
+    resized = [
+        Image.fromarray(image).resize((size, size), Image.Resampling.BICUBIC)
+        for image in (images[..., 0] if grey else images)
+    ]
+    return np.stack([np.asarray(image) for image in resized]).reshape(len(images), size, size, -1)
+
+
+def save_images(run: Run, task: int, name: str, images: np.ndarray, rows: np.ndarray) -> None:
+    """Save images[rows] at the run's size, a chunk at a time: a task can be gigabytes."""
+    size = run.settings["size"]
+    shape = (len(rows), size, size, images.shape[3])
+    with storage.atomic(run.draft(f"task{task}/{name}")) as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for start in range(0, len(rows), CHUNK):
+            file.write(resize(images[rows[start : start + CHUNK]], size).tobytes())
+
+
+def check_disk(run: Run, data: Dataset, tasks: list[int]) -> None:
+    classes = [label for task in tasks for label in run.classes(task)]
+    count = sum(np.isin(labels, classes).sum() for labels in data.labels.values())
+    needed = count * run.settings["size"] ** 2 * run.info["channels"]
+    if needed > (free := shutil.disk_usage(run.work).free):
+        raise Refusal(
+            f"the images need {needed / 1e6:,.0f} MB and {run.work} has {free / 1e6:,.0f} MB: "
+            "free some disk space or choose another --work"
+        )
+    print(f"writing {needed / 1e6:,.0f} MB of images to {run.work}")
+
+
+def replace_tasks(run: Run, tasks: list[int], more: list[str]) -> None:
+    """Commit the drafts. Of a run that they replace, the last model stays usable."""
+    dropped: list[int] = []
+    if run.args.overwrite and lock.is_run(run.work):
+        old = Run(run.args, formats.read(run.work))
+        predict.keep_last_model(old)
+        run.info["written"], dropped = old.info["written"], list(old.tasks[len(run.tasks) :])
+    more = more + [
+        name for task in dropped for s in ledger.OUTPUTS for name in ledger.outputs(s, task)
+    ]
+    run.commit([(1, task) for task in tasks], *more)
+    for task in dropped:
+        with suppress(OSError):  # it may hold files of the user's
+            run.path(task, "").rmdir()
+
+
+@contextmanager
+def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]:
+    """Gives the tasks to save, and then puts their files in place.
+
+    A task that the run already has gets back only its missing files, so corrections stay.
+    """
+    data, tasks, entry = intake
+    valid, checksum = run.valid(), storage.digest(noisy.tobytes())
+    if entry.setdefault("labels_md5", checksum) != checksum and not run.info["appended"]:
+        print("note: stage 01 now draws other labels than it did, so the run is computed again")
+        entry["labels_md5"], valid = checksum, set()
+    new = [task for task in tasks if (1, task) not in valid]
+    lost = [task for task in tasks if task not in new]
+    if run.args.run_all:  # images that were deleted on purpose stay deleted
+        lost = [task for task in lost if not (run.exists(1, task) or run.info["appended"])]
+    for task in (task for task in tasks if task not in new):
+        rows = np.flatnonzero(np.isin(noisy, run.classes(task)))
+        review.follow_renames(run, task, [data.path(row) for row in rows])
+    if not new + lost:
+        print(f"{run.work} already has {run.args.dataset}")
+        yield []
+        return
+
+    source, more = run.settings["pretrained"], []
+    if source and not run.args.append and (new or not (run.work / "pretrained.pt").exists()):
+        storage.save(run.draft("pretrained.pt"), load_weights(source, run.info["channels"]))
+        more.append("pretrained.pt")
+    check_disk(run, data, new + lost)
+    yield sorted(new + lost)
+
+    for task in new + lost:  # stage 02 needs something to tell a lone class from
+        if len(run.classes(task)) == 1 and run.has(task - 1, "memory.pt"):
+            run.save(task, "decoys.npy", run.load(task - 1, "memory.pt")["images"])
+    names = [name for task in lost for name in ledger.outputs(1, task)[::-1]] + more * (not new)
+    run.publish([name for name in names if not (run.work / name).exists()])
+    if new:
+        replace_tasks(run, new, more)
+    run.save_info()

@@ -1,0 +1,221 @@
+"""Which of a run's files are current. A step is one stage's work on one task.
+
+- A step's files are drafted apart, and replace the old ones only when all are whole.
+- run.json records the settings that a step used and the checksums of what it read. If one of them
+  changes, the step and all that is built on it are out of date. Their files stay until replaced.
+- A file that was edited by hand is set aside before it is replaced.
+"""
+
+import ast
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from methods import METHODS, Method
+from support import ROOT, __version__, options, storage
+
+# What each stage may write in a task's folder. A step is finished while the first is there.
+OUTPUTS = {
+    1: "labels.npy images.npy true_labels.npy val_images.npy val_labels.npy test_images.npy "
+    "test_labels.npy paths.json decoys.npy",
+    2: "clean.npy expert.pt beliefs.npy confidence.npy history.npy filter.json suspects.csv",
+    3: "memory.pt uncertainty.npy",
+    4: "model.pt carried.pt",
+}
+BUILT_ON = "labels.npy clean.npy expert.pt beliefs.npy memory.pt model.pt carried.pt"
+REPORTS = "results.json results_val.json confidence.png suspects.png memory.png accuracy.png "
+REPORTS += "confusion.png task*/predictions.npy"
+
+Step = tuple[int, int]  # a stage and a task
+
+
+def stamp(stage: int, task: int) -> str:
+    return f"stage{stage} task{task}"
+
+
+def outputs(stage: int, task: int) -> list[str]:
+    return [f"task{task}/{name}" for name in OUTPUTS[stage].split()]
+
+
+@cache
+def release() -> str:
+    """The version and, in a checkout, the commit."""
+    if (ROOT / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            describe = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--exclude=*"]
+            commit = subprocess.check_output(describe, text=True, stderr=subprocess.DEVNULL)
+            return f"{__version__}+{commit.strip()}"
+    return __version__
+
+
+@cache
+def logic(path: Path) -> str:
+    """A source file, less its comments and layout."""
+    return ast.unparse(ast.parse(path.read_bytes()))
+
+
+def code(stage: int, method: Method) -> str:
+    """A checksum of the stage, common.py, the method's file and those that all methods share."""
+    rows = {entry.partition(".")[0] for row in METHODS.values() for entry in row.stages.values()}
+    others = rows - {method.stages[stage].partition(".")[0]} | {"__init__"}
+    own = [path for path in sorted(ROOT.glob("methods/*.py")) if path.stem not in others]
+    files = [ROOT / options.STAGES[stage], ROOT / "common.py", *own]
+    return storage.digest("".join(map(logic, files)).encode())
+
+
+class Ledger:
+    """A run's steps, and the record of them in info, which is run.json. Tasks count from 1."""
+
+    def __init__(self, work: Path, info: dict[str, Any]) -> None:
+        self.work, self.info, self.drafts = work, info, work / ".drafts"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.info["settings"])
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.info["settings"]["method"]]
+
+    @property
+    def tasks(self) -> range:
+        return range(1, len(self.info["tasks"]) + 1)
+
+    # ---- What depends on what ----
+
+    def steps(self) -> list[Step]:
+        """Each comes after its sources."""
+        tasks = self.tasks[-1:] if self.method.at_once else self.tasks
+        later = [(stage, task) for stage in self.method.stages for task in tasks]
+        return [(1, task) for task in self.tasks] + later
+
+    def sources(self, stage: int, task: int) -> list[Step]:
+        """The task's earlier stages and, from stage 03 on, what the task before hands on."""
+        if self.method.at_once and stage > 1:
+            return self.steps()[:-1]
+        stages = [1, *self.method.stages]
+        own = [(earlier, task) for earlier in stages if earlier < stage]
+        return own + [
+            (carried, task - 1) for carried in stages if 2 < carried <= stage and task > 1
+        ]
+
+    def exists(self, stage: int, task: int) -> bool:
+        return (self.work / outputs(stage, task)[0]).exists()
+
+    def checksum(self, name: str) -> str | None:
+        """A file that is gone is as it last was: people delete a finished task's files."""
+        path = self.work / name
+        return storage.md5(path) if path.exists() else self.info["last_seen"].get(name)
+
+    def inputs(self, stage: int, task: int) -> dict[str, Any]:
+        names = [name for source in self.sources(stage, task) for name in outputs(*source)]
+        read = {n: self.checksum(n) for n in names if n.partition("/")[2] in BUILT_ON.split()}
+        used = {name: self.info["settings"][name] for name in options.SETTINGS}
+        return {name: checksum for name, checksum in read.items() if checksum} | {
+            name: value for name, value in used.items() if 1 < options.owner(name) <= stage
+        }
+
+    def record(self, stage: int, task: int) -> dict[str, Any]:
+        return dict(self.info["steps"].get(stamp(stage, task), {}))
+
+    def valid(self) -> set[Step]:
+        """The steps that were seen through and are not out of date. Their files may be gone."""
+        valid = set[Step]()
+        for step in self.steps():
+            read = self.record(*step).get("inputs")
+            if read is not None and valid.issuperset(self.sources(*step)):
+                now = self.inputs(*step)
+                if all(now.get(name) == value for name, value in read.items()):
+                    valid.add(step)
+        return valid
+
+    def finished(self) -> set[Step]:
+        return {step for step in self.valid() if self.exists(*step)}
+
+    def last_learnt(self) -> int:
+        """The last task with a current model, or 0."""
+        return max((task for stage, task in self.finished() if stage == 4), default=0)
+
+    def sealed(self) -> dict[Step, str]:
+        """The steps that must not be redone, each with the deleted file that is the reason.
+
+        Either the step needs that file, or something built on the step does.
+        """
+        lacks: dict[Step, str] = {}
+        for stage, task in self.steps():
+            gone = [
+                lacks[s] for s in self.sources(stage, task) if s in lacks and not self.exists(*s)
+            ]
+            needed = [f"task{task}/{name}" for name in ["images.npy", "labels.npy"]]
+            if gone := gone + [name for name in needed if not (self.work / name).exists()]:
+                lacks[stage, task] = gone[0]
+        # From the last step back, what exists and cannot be made again holds its sources fast.
+        held = {
+            step: name for step, name in lacks.items() if self.exists(*step) and self.record(*step)
+        }
+        for step in reversed(self.steps()):
+            if step in held:
+                held = dict.fromkeys(self.sources(*step), held[step]) | held
+        return held | lacks
+
+    # ---- Writing ----
+
+    def draft(self, name: str) -> Path:
+        return self.drafts / name
+
+    def discard_drafts(self) -> None:
+        shutil.rmtree(self.drafts, ignore_errors=True)
+
+    def save_info(self) -> None:
+        for key in "steps", "written", "last_seen":  # the same file by any route
+            self.info[key] = dict(sorted(self.info[key].items()))
+        storage.save(self.work / "run.json", self.info)
+
+    def remove_reports(self) -> None:
+        for pattern in REPORTS.split():
+            for path in self.work.glob(pattern):
+                path.unlink()
+
+    def set_aside(self, name: str) -> None:
+        """Keep a copy of a file that is about to go, unless it is just as a stage wrote it."""
+        path, draft = self.work / name, self.draft(name)
+        if name.endswith("images.npy") or not path.exists():
+            return
+        ours = [self.info["written"].get(name), draft.exists() and storage.md5(draft)]
+        if (checksum := storage.md5(path)) not in ours:
+            copy = shutil.copy(path, path.with_stem(f"{path.stem}.edited-{checksum[:6]}"))
+            print(f"note: your {path} is replaced, and kept as {copy}")
+
+    def publish(self, names: list[str]) -> None:
+        """Put each draft in its place. Where there is none, the old file goes."""
+        for name in names:
+            path, draft = self.work / name, self.draft(name)
+            if draft.exists():
+                path.parent.mkdir(exist_ok=True)
+                draft.replace(path)
+                if not name.endswith("images.npy"):  # too large to read at every command
+                    self.info["written"][name] = self.info["last_seen"][name] = storage.md5(path)
+            else:
+                path.unlink(missing_ok=True)
+                self.info["written"].pop(name, None)
+                self.info["last_seen"].pop(name, None)
+
+    def commit(self, steps: list[Step], *more: str) -> None:
+        """Replace these steps' files, and any more that are named, with their drafts."""
+        names = [*(name for step in steps for name in outputs(*step)), *more]
+        for name in names:
+            self.set_aside(name)
+        self.remove_reports()
+        for step in steps:  # a kill from here on leaves them out of date, not half new
+            self.info["steps"][stamp(*step)] = self.record(*step) | {"inputs": None}
+        self.save_info()
+        self.publish(names)
+        for stage, task in (step for step in steps if self.exists(*step)):
+            inputs = self.inputs(stage, task)
+            self.info["last_seen"] |= {name: inputs[name] for name in inputs if "/" in name}
+            how = {"code": code(stage, self.method)} if stage > 1 else {}
+            self.info["steps"][stamp(stage, task)] = {"inputs": inputs, "dscnl": release()} | how
+        self.save_info()

@@ -1,0 +1,181 @@
+"""How stage 05 shows what it has measured: the tables, the figures and results.json."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from support import figures, options, storage
+from support.errors import Refusal
+from support.workdir import Run
+
+PAPER = storage.load(Path(__file__).with_name("published.json"))
+RESULTS = {"test": "results.json", "val": "results_val.json"}
+SUMMARY = [
+    "faa",
+    "forgetting",
+    "balanced_accuracy",
+    "filter_purity",
+    "filter_recall",
+    "memory_purity",
+]
+
+Row = list[float | None]
+
+
+def print_table(title: str, table: pd.DataFrame) -> None:
+    rates = {name: "{:.3f}".format for name in table if "noise" in name}
+    table = table.astype({name: float for name in table if table[name].isna().all()})
+    text = table.to_string(
+        index=False, na_rep="-", float_format="{:.1f}".format, formatters=rates, max_cols=26
+    )
+    print(f"\n{title}\n{text}")
+
+
+def by_task(tasks: list[int], matrix: list[Row], averages: Row, columns: list[str]) -> pd.DataFrame:
+    rows = [[task, mean, *row] for task, mean, row in zip(tasks, averages, matrix, strict=True)]
+    return pd.DataFrame(rows, columns=["after task", "mean", *columns])
+
+
+def caption(run: Run, label: int) -> str:
+    return figures.caption(label, run.info["class_names"][label])
+
+
+def correct_labels(run: Run, task: int) -> Tensor | None:
+    """Which of a task's labels are true. Known only where the noise was injected."""
+    if not run.has(task, "true_labels.npy", "labels.npy"):
+        return None
+    true, labels = run.load(task, "true_labels.npy"), run.labels(task)
+    if true.shape != labels.shape:
+        raise Refusal(f"{run.path(task, 'labels.npy')} must hold {len(true)} labels: correct it")
+    return torch.eq(true, labels)
+
+
+def show_filter(run: Run, rows: list[dict[str, Any]]) -> None:
+    panels = []
+    for task in (row["task"] for row in rows[: figures.MAX_CLASSES]):
+        labels, clean, correct = run.labels(task), run.clean(task), correct_labels(run, task)
+        confidence, mixtures = (
+            run.load(task, "confidence.npy"),
+            run.load(task, "filter.json")["mixtures"],
+        )
+        for k, label in enumerate(run.classes(task)):
+            own, mixture = labels == label, mixtures[k] if mixtures else None
+            truth = None if correct is None else correct[own]
+            panels.append(
+                figures.Panel(caption(run, label), confidence[own], truth, clean[own], mixture)
+            )
+    figures.save(figures.confidence(panels), run.work / "confidence.png")
+    print_table(
+        "Table 6: the filter", pd.DataFrame(rows).rename(columns=lambda n: n.replace("_", " "))
+    )
+
+
+def show_suspects(run: Run, tasks: list[int]) -> None:
+    sheet: list[figures.Row] = []
+    shown = [t for t in tasks if run.has(t, "images.npy", "labels.npy", "confidence.npy")]
+    for task in shown[: figures.MAX_CLASSES]:
+        order = run.load(task, "confidence.npy").argsort(stable=True)
+        images, labels, correct = run.mapped(task), run.labels(task), correct_labels(run, task)
+        for label in run.classes(task):
+            worst = order[labels[order] == label][: figures.SHEET_COLUMNS]
+            truth = None if correct is None else correct[worst]
+            sheet.append((caption(run, label), torch.from_numpy(images[worst.tolist()]), truth))
+    if sheet:
+        title = "The least believed images of each given label, worst first"
+        figures.save(figures.sheet(sheet, title), run.work / "suspects.png")
+        print(f"To review the labels, see suspects.png and each suspects.csv in {run.work}")
+    else:  # it would go on showing images that were deleted
+        (run.work / "suspects.png").unlink(missing_ok=True)
+
+
+def show_memory(run: Run, tasks: list[int], matrix: list[Row], averages: Row) -> None:
+    memory, sheet = run.load(tasks[-1], "memory.pt"), []
+    for task in range(1, min(tasks[-1], figures.MAX_CLASSES) + 1):
+        known = correct_labels(run, task)
+        for label in run.classes(task):
+            own = memory["labels"] == label
+            correct = None if known is None else known[memory["rows"][own]]
+            sheet.append((caption(run, label), memory["images"][own], correct))
+    ranked = run.settings["sampler"] == "uncertainty"
+    title = "The memory, from robust (left) to fragile (right)" if ranked else "The memory"
+    figures.save(figures.sheet(sheet, title), run.work / "memory.png")
+    if matrix:
+        columns = [f"class {label}" for label in run.seen(tasks[-1])]
+        print_table("Table 7: the memory's purity", by_task(tasks, matrix, averages, columns))
+
+
+def show_accuracy(run: Run, matrix: list[Row], averages: Row, split: str) -> None:
+    tasks = list(range(1, len(matrix) + 1))
+    figures.save(figures.accuracy(matrix, averages, split), run.work / "accuracy.png")
+    table = by_task(tasks, matrix, averages, [f"task {task}" for task in tasks])
+    print_table(f"Table 3: {split} accuracy", table)
+
+
+def show_classes(
+    run: Run, accuracy: dict[int, float | None], true: Tensor, predicted: Tensor, split: str
+) -> None:
+    from sklearn.metrics import confusion_matrix  # slow to import, and --predict needs none
+
+    seen = list(accuracy)
+    shares = 100 * confusion_matrix(true.numpy(), predicted.numpy(), labels=seen, normalize="true")
+    names = [caption(run, label) for label in seen]
+    figures.save(figures.confusion(shares, names, split), run.work / "confusion.png")
+    print_table("Each class", pd.DataFrame({"class": names, "accuracy": list(accuracy.values())}))
+
+
+def paper_figures(run: Run) -> dict[str, float]:
+    """What the paper reports for this dataset, noise and variant."""
+    if run.info["noise"] not in PAPER["noise"] or run.info["appended"]:
+        return {}
+    method, *rest = options.variant(run.settings).split()
+    variant = " ".join([run.method.beside or method, *rest])
+    rows = {
+        name: by.get(variant) for name, by in PAPER.get(run.info["dataset"]["name"], {}).items()
+    }
+    column = PAPER["noise"].index(run.info["noise"])
+    return {name: row[column] for name, row in rows.items() if row and row[column]}
+
+
+def begin(run: Run, split: str) -> dict[str, Any]:
+    """What results.json says of the run itself."""
+    if not (valid := run.valid()):
+        raise Refusal(f"stage 01 did not finish in {run.work}: run it again")
+    if run.due():
+        run.remove_reports()  # they may show work that an edit has outdated
+    records = [(stage, run.record(stage, task)) for stage, task in valid]
+    code = {f"{s:02} {record['code']}" for s, record in records if "code" in record}
+    about = {
+        name: run.info[name] for name in ["dataset", "noise", "appended", "settings", "versions"]
+    }
+    about |= {"dscnl": sorted({record["dscnl"] for _, record in records}), "code": sorted(code)}
+    return about | {"split": split, "paper": paper_figures(run)}
+
+
+def finish(run: Run, results: dict[str, Any]) -> None:
+    path = run.work / RESULTS[results["split"]]
+    storage.save(path, results)
+    summary = [
+        [name.replace("_", " ").replace("faa", "FAA"), results[name], results["paper"].get(name)]
+        for name in SUMMARY
+        if results.get(name) is not None
+    ]
+    if summary:
+        scale = "{preset} preset, seed {seed}".format(**run.settings)
+        title = f"Summary: {options.variant(run.settings)}, {scale}, {results['split']} split"
+        print_table(title, pd.DataFrame(summary, columns=["", "ours", "paper"]))
+    if results["paper"]:
+        print("The paper used the official file at 128 px, and the full ResNet18.")
+    if run.settings["pretrained"]:
+        print("The network was pretrained: do not compare it with results from scratch.")
+    if run.info["dataset"]["official"] is False:
+        print("This run's data is not the official MedMNIST file.")
+    if any(data["held_out"] for data in [run.info["dataset"], *run.info["appended"]]):
+        print("Test images were held out of your own, so their labels are no better than those.")
+    print(f"\nwrote {path}")
+    if due := run.due():
+        tasks = ", ".join(str(task) for stage, task in due if stage == due[0][0])
+        print(f"Stage {due[0][0]:02} has no current result for task {tasks}.")
+        run.print_next()

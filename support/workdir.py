@@ -1,0 +1,243 @@
+"""The working directory as a stage sees it: its files, its settings, and the tasks that are due."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import common
+from common import Recipe, ResNet18, Trainer
+from methods import METHODS
+from methods.muon import MuonTrainer
+from support import INSTALLED, ROOT, devices, formats, ledger, lock, options, storage
+from support.errors import Refusal, one_line_errors
+
+CHUNK = 512  # images read or written at a time
+PREVIOUS = "previous.pt"  # the model that --predict uses while an --overwrite is unfinished
+
+
+class Run(ledger.Ledger):
+    def __init__(self, args: argparse.Namespace, info: dict[str, Any]) -> None:
+        super().__init__(args.work, info)
+        self.args = args
+
+    @cached_property
+    def device(self) -> torch.device:
+        return devices.pick(self.args.device or self.info["device"])
+
+    # ---- Files ----
+
+    def path(self, task: int, name: str) -> Path:
+        return self.work / f"task{task}" / name
+
+    def has(self, task: int, *names: str) -> bool:
+        return all(self.path(task, name).exists() for name in names)
+
+    def load(self, task: int, name: str) -> Any:
+        return storage.load(self.path(task, name))
+
+    def save(self, task: int, name: str, value: Any) -> None:
+        """The file takes its place when the stage has finished the task."""
+        storage.save(self.draft(f"task{task}/{name}"), value)
+
+    def mapped(self, task: int, name: str = "images.npy") -> np.ndarray:
+        try:
+            images: np.ndarray = np.load(self.path(task, name), mmap_mode="c")
+        except (OSError, ValueError, EOFError) as error:
+            raise Refusal(
+                f"{self.path(task, name)} is missing or damaged: restore it, or delete it and "
+                "run stage 01"
+            ) from error
+        return images
+
+    def images(self, *tasks: int, name: str = "images.npy", extra: Tensor | None = None) -> Tensor:
+        """The tasks' uint8 images on the device, followed by any extra ones, in a single copy."""
+        counts = [len(self.mapped(task, name)) for task in tasks]
+        counts.append(0 if extra is None else len(extra))
+        shape = self.mapped(tasks[0], name).shape[1:]
+        images = torch.empty(sum(counts), *shape, dtype=torch.uint8, device=self.device)
+        *parts, rest = images.split(counts)
+        for task, part in zip(tasks, parts, strict=True):
+            for start in range(0, len(part), CHUNK):
+                # Mapped anew each time, so that the pages already copied are let go.
+                chunk = self.mapped(task, name)[start : start + CHUNK]
+                part[start : start + CHUNK].copy_(torch.from_numpy(chunk))
+        if extra is not None:
+            rest.copy_(extra)
+        return images
+
+    def labels(self, task: int) -> Tensor:
+        """labels.npy, checked, because people correct it."""
+        labels: Tensor = self.load(task, "labels.npy")
+        count = len(self.mapped(task)) if self.has(task, "images.npy") else labels.numel()
+        if labels.shape != (count,) or set(labels.tolist()) != set(self.classes(task)):
+            raise Refusal(
+                f"{self.path(task, 'labels.npy')} must hold {count} labels, one an image, using "
+                f"just {self.classes(task)}: correct it. To leave images out, edit clean.npy"
+            )
+        return labels.long()
+
+    def positions(self, task: int) -> Tensor:
+        """The labels on the device, with the task's classes numbered from 0."""
+        return common.positions(self.labels(task), self.classes(task)).to(self.device)
+
+    def clean(self, task: int) -> Tensor:
+        """clean.npy, checked, because people edit it."""
+        clean: Tensor = self.load(task, "clean.npy")
+        labels, path = self.labels(task), self.path(task, "clean.npy")
+        if clean.shape != labels.shape or not (clean == clean.bool()).all():
+            raise Refusal(f"{path} must hold {len(labels)} True or False values, one an image")
+        if len(labels[clean.bool()].unique()) < len(labels.unique()):
+            raise Refusal(f"{path} leaves a class empty: keep at least one image of each")
+        return clean.bool()
+
+    # ---- Settings ----
+
+    def classes(self, task: int) -> list[int]:
+        return list(self.info["tasks"][task - 1])
+
+    def seen(self, task: int) -> list[int]:
+        return [label for classes in self.info["tasks"][:task] for label in classes]
+
+    def seed(self, stage: int, task: int) -> int:
+        """Each step has its own, so that a run is the same however often it was broken off."""
+        return int(
+            np.random.SeedSequence([self.settings["seed"], stage, task]).generate_state(1)[0]
+        )
+
+    def recipe(self, prefix: str = "") -> Recipe:
+        """The main model's recipe or, with the prefix "expert_", the expert's."""
+        epochs, lr, batch = (self.settings[prefix + n] for n in ["epochs", "lr", "batch_size"])
+        trainer = MuonTrainer if self.settings["slim"] else Trainer
+        return Recipe(epochs, lr, batch, self.settings["any_orientation"], trainer)
+
+    def network(self, outputs: int, levels: int = 1) -> ResNet18:
+        """A fresh network of the run's kind, on its device."""
+        model = ResNet18(outputs, self.info["channels"], self.settings["slim"], levels)
+        if self.settings["pretrained"]:
+            model.body.load_state_dict(storage.load(self.work / "pretrained.pt"))
+        return model.to(self.device)
+
+    def change_settings(self, stage: int) -> None:
+        """Take the settings typed after a stage's name. They are saved with its first result."""
+        changes = {k: v for k, v in options.given(self.args).items() if v != self.settings[k]}
+        new = METHODS[changes.get("method", self.settings["method"])]
+        if "method" in changes and not (3 in new.stages and 3 in self.method.stages):
+            raise Refusal(f"--method {changes['method']} needs a run of its own: use run_all.sh")
+        for name in changes:
+            owner, flag = options.owner(name), options.flag(name)
+            if owner != stage:
+                raise Refusal(f"{flag} changes stage {owner:02}: give it to {self.command(owner)}")
+            if self.args.task:
+                raise Refusal(f"a new {flag} applies to every task: leave out --task")
+        self.info["chosen"] |= changes
+        if "method" in changes:
+            self.info["settings"] |= options.complete(self.settings["preset"], self.info["chosen"])
+        self.info["settings"] |= changes
+        options.check(self.settings, len(self.info["class_names"]))
+
+    # ---- What is due ----
+
+    def command(self, stage: int) -> str:
+        """What to type to run a stage on this directory, in the way that this one was run."""
+        script = os.path.relpath(ROOT / options.STAGES[stage])
+        words = ["dscnl", f"{stage:02}"] if INSTALLED else ["python", script]
+        return shlex.join([*words, str(self.work)])
+
+    def due(self) -> list[ledger.Step]:
+        """The steps that are out of date, or deleted and can be made again."""
+        valid, sealed = self.valid(), self.sealed()
+        missing = {step for step in valid if not self.exists(*step) and step not in sealed}
+        return [step for step in self.steps() if step not in valid or step in missing]
+
+    def print_next(self) -> None:
+        """A command that will be accepted: the first that is due."""
+        stage = min((stage for stage, _ in self.due()), default=5)
+        if stage == 1:
+            print("Next: repeat stage 01, which did not finish")
+        elif not self.args.run_all:
+            tasks = [task for later, task in self.due() if later == stage]
+            alone = f" --task {tasks[0]}" if len(tasks) == 1 < len(self.tasks) else ""
+            print(f"Next: {self.command(stage)}{alone}")
+
+    def plan(self, stage: int) -> list[int]:
+        """The tasks to compute. Work that could not be seen through is refused before it starts."""
+        valid, sealed, due = self.valid(), self.sealed(), self.due()
+        # An append leaves the earlier tasks as they are, unless they are out of date.
+        settled = self.tasks[-1] - 1 if self.args.run_all and self.args.append else 0
+        code, tasks = ledger.code(stage, self.method), list[int]()
+        for task in (t for s, t in self.steps() if s == stage and self.args.task in (None, t)):
+            step = stage, task
+            current = step not in due and not (stage > 2 and tasks)  # each builds on the last
+            done = current and self.args.run_all and self.record(*step)["code"] == code
+            if done or (step in valid and task <= settled):
+                print(f"task {task}: already done")
+            elif step not in sealed:
+                tasks.append(task)
+            elif step in valid and not self.args.task:
+                print(f"task {task}: kept as it is, since {sealed[step]} is gone")
+            else:
+                raise Refusal(
+                    f"task {task} cannot be computed without {self.work / sealed[step]}: restore "
+                    "that file or run stage 01, or undo the change that outdated the task"
+                )
+        needs = {source for task in tasks for source in self.sources(stage, task)}
+        if missing := needs - self.finished() - {(stage, task) for task in tasks}:
+            source, task = min(missing)
+            state = "is out of date" if self.exists(source, task) else "has not run"
+            first = options.STAGES[1] if source == 1 else self.command(source)
+            raise Refusal(f"stage {source:02} {state} for task {task}: first run {first}")
+        return tasks
+
+    def todo(self, stage: int) -> Iterator[int]:
+        """Each task that a stage must compute. What it saves is committed before the next."""
+        check_task(self.args.task, len(self.tasks))
+        self.change_settings(stage)
+        tasks = self.plan(stage)
+        for task in tasks:
+            yield task
+            self.commit([(stage, task)])
+            if (stage, task) == self.steps()[-1]:
+                (self.work / PREVIOUS).unlink(missing_ok=True)
+        self.print_next()
+
+
+def check_task(task: int | None, tasks: int) -> None:
+    if task and task > tasks:
+        raise Refusal(f"there is no task {task}: give a --task from 1 to {tasks}")
+
+
+@contextmanager
+def hold(args: argparse.Namespace, create: bool = False) -> Iterator[Run]:
+    """Lock a working directory. The info of a new one is empty."""
+    with lock.hold(args.work, create):
+        run = Run(args, formats.read(args.work) if lock.is_run(args.work) else {})
+        run.discard_drafts()
+        try:
+            yield run
+        finally:
+            run.discard_drafts()
+
+
+@contextmanager
+def open_run(stage: int, description: str | None) -> Iterator[Run]:
+    """Parse a stage's options, hold its working directory, and turn failures into one line."""
+    args = options.parse(stage, description)
+    devices.tune_process()
+    with one_line_errors(stage), hold(args, create=stage == 1 and not args.append) as run:
+        if stage in (2, 3, 4):
+            if stage not in run.method.stages and args.run_all:
+                raise SystemExit(0)
+            if stage not in run.method.stages:
+                name = run.settings["method"]
+                raise Refusal(f"--method {name} has no such stage: it trains by {run.command(4)}")
+            print(f"\n{options.STAGES[stage]} on {devices.describe(run.device)}")
+        yield run
