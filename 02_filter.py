@@ -1,19 +1,21 @@
 """Stage 02: an auxiliary expert picks each task's clean samples (paper 3.2.1).
 
-Reads   a task's images.npy, labels.npy and paths.json; for a class appended alone, decoys.npy
+Reads   a task's images.npy, labels.npy and paths.json
 Writes  clean.npy       the clean subset, as a mask
         confidence.npy  how far the expert believes each label, from 0 to 1
-        suspects.csv    the same for a person to review, worst first
-        history.npy     its probability of each label, each time it was asked (Eq. 5's terms)
+        history.npy     its probability of each label in each epoch and round (Eq. 5's terms)
         expert.pt       the expert, which casts stage 03's votes
         filter.json     the estimated noise rate and the fitted mixtures
+        suspects.csv    the labels for a person to review, worst first
 
 The functions number a task's classes from 0. An "outsider" is an image whose true class is not
 in the task: under the paper's noise, most wrong labels are on outsiders.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,50 +23,95 @@ from torch import Tensor
 
 import common
 import methods
-from common import Recipe, ResNet18, Trainer, of_label
+from common import Recipe, Trainer, of_label
 from folders import review
 from support import workdir
 
+THRESHOLDS = [0.75, 0.5, 0.1, 0]  # on P(clean), one a round
 FOLDS = 2  # of the cross-validation that estimates the noise rate
 SURE_SHARE = 0.2  # this much of a class's predictions, the surest, is taken to be truly of it
-GROWTH = [0.7, 0.85]  # each round's selection, as a share of the expected clean count, at most
-ROUND_LR = 0.02  # of the warm-up's: at more, the expert grows sure of outsiders
-MIN_SHARE = 0.2  # of each class is kept, however noisy it looks
+EVIDENCE = 2.5  # standard errors by which the expert must beat chance to judge a class
 
-NewExpert = Callable[[int], ResNet18]  # a fresh network with this many outputs
+NewExpert = Callable[[int], Any]  # gives a fresh network with this many outputs
+Mixture = dict[str, list[float]]  # weights, means and stds: the noisy component, then the clean
 
 
 @dataclass
 class Selection:
-    expert: ResNet18
+    expert: Any
     clean: Tensor  # bool (N,)
     confidence: Tensor  # (N,)
-    history: Tensor  # (epochs, N)
-    mixtures: list[dict[str, list[float]]] = field(default_factory=list)  # one a class
-    beliefs: Tensor | None = None  # (N, classes + 1)
+    history: Tensor  # (epochs and rounds, N)
+    mixtures: list[Mixture] = field(default_factory=list)  # one a class
+    unlearnt: list[int] = field(default_factory=list)  # classes kept whole, for want of evidence
+
+
+# ---- Step 1: the expert, and its history ----
 
 
 def train_expert(
-    expert: ResNet18,
-    images: Tensor,
-    labels: Tensor,
-    pool: Tensor,
-    recipe: Recipe,
-    after_epoch: Callable[[], None] = lambda: None,
-    loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy,
-    trainer_class: type[Trainer] = Trainer,
-) -> None:
-    """Train on the samples in pool. Colours stay as they are: they help to tell outsiders."""
-    steps = recipe.epoch_steps(len(pool))
-    trainer = trainer_class(expert, recipe.lr, recipe.epochs * steps, "expert")
+    expert: Any, images: Tensor, labels: Tensor, pool: Tensor, recipe: Recipe
+) -> list[Tensor]:
+    """Train on the rows in pool. Gives each epoch's probability of their labels, step by step."""
+    steps, history = recipe.epoch_steps(len(pool)), []
+    trainer = Trainer(expert, recipe.lr, recipe.epochs * steps, "expert", steady=True)
     for _ in range(recipe.epochs):
+        total, visits = torch.zeros(2, len(labels), device=labels.device)
         for batch in common.batches(pool, recipe.batch_size, steps):
-            x = common.spatial(common.to_float(images[batch]), recipe.any_orientation)
-            trainer.step(loss(expert(x), labels[batch]))
-        after_epoch()
+            # Colours stay as they are: they help to tell outsiders.
+            logits = expert(common.spatial(common.to_float(images[batch]), recipe.any_orientation))
+            trainer.step(F.cross_entropy(logits, labels[batch]))
+            p = of_label(logits.detach().float().softmax(1), labels[batch])
+            total.index_add_(0, batch, p)
+            visits.index_add_(0, batch, torch.ones_like(p))
+        history.append(total / visits)
+    common.refresh_batch_norm(expert, images)
+    return history
 
 
-# ---- How many labels are clean ----
+# ---- Steps 2 and 3: the mixture, and its threshold ----
+
+
+def fit_bgmm(confidence: Tensor, clean_share: float) -> tuple[Tensor, Mixture]:
+    """Fit two Gaussians to one class's confidences. Gives the log odds that each sample is clean.
+
+    The weights are held at the expected shares. Left free, they lump outsiders with the clean.
+    """
+    x = confidence.double()
+    if clean_share >= 1 or x.max() - x.min() < 1e-6:
+        return torch.full_like(x, math.inf), {}
+    weights = x.new_tensor([[1 - clean_share], [clean_share]])
+    clean = (x >= x.quantile(1 - clean_share)).double().clamp(1e-6, 1 - 1e-6)
+    for _ in range(30):  # expectation-maximisation
+        shares = F.normalize(torch.stack([1 - clean, clean]), p=1, eps=1e-300)
+        means = (shares * x).sum(1, keepdim=True)
+        stds = ((shares * (x - means) ** 2).sum(1, keepdim=True) + 1e-4).sqrt()
+        gaussians = torch.distributions.Normal(means, stds)
+        clean = (weights.log() + gaussians.log_prob(x)).softmax(0)[1]
+    # Far out, the wider Gaussian wins on both sides. But more confidence is never less clean.
+    inside = x.clamp(means.min(), means.max())
+    noisy, clean = (weights.log() + gaussians.log_prob(inside))[means[:, 0].argsort()]
+    mixture = {"weights": weights, "means": means, "stds": stds}
+    return clean - noisy + x - inside, {key: own[:, 0].tolist() for key, own in mixture.items()}
+
+
+def select(
+    confidence: Tensor, labels: Tensor, expected: list[int], threshold: float
+) -> tuple[Tensor, list[Mixture]]:
+    """The samples whose P(clean) passes the threshold, or the higher one that admits enough."""
+    log_odds, mixtures = torch.empty_like(confidence, dtype=torch.float64), []
+    for k, count in enumerate(expected):
+        own = labels == k
+        log_odds[own], mixture = fit_bgmm(confidence[own], count / int(own.sum()))
+        mixtures.append(mixture)
+    enough = log_odds.topk(sum(expected)).values[-1]
+    selected = log_odds >= enough.maximum(enough.new_tensor(threshold).logit())
+    for k in range(len(expected)):  # the later stages need a sample of every class
+        selected[confidence.masked_fill(labels != k, -1).argmax()] = True
+    return selected, mixtures
+
+
+# ---- Step 4: how many labels are clean, and the loop that stops there ----
 
 
 def cross_validate(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe) -> Tensor:
@@ -73,9 +120,9 @@ def cross_validate(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe
     fold = torch.randperm(len(labels), device=labels.device) % FOLDS
     held_out = torch.empty(len(labels), classes, device=labels.device)
     for k in range(FOLDS):
-        expert = new_expert(classes)
+        expert = new_expert(classes).to(images.device)
         train_expert(expert, images, labels, (fold != k).nonzero()[:, 0], recipe)
-        held_out[fold == k] = common.probabilities(expert, images[fold == k])
+        held_out[fold == k] = common.probabilities(expert, images[fold == k], recipe.turns)
     return held_out
 
 
@@ -93,8 +140,16 @@ def flip_odds(probabilities: Tensor, labels: Tensor, classes: int) -> float:
     return min(wrong / (classes - 1) / max(right, 1), 0.9)
 
 
+def beats_chance(held_out: Tensor, labels: Tensor, k: int) -> bool:
+    """Whether the images that the expert calls k carry that label more often than chance allows."""
+    called = labels[held_out.argmax(1) == k] == k
+    chance = max(float((labels == k).float().mean()), 1 / held_out.shape[1])
+    spread = math.sqrt(len(called) * chance * (1 - chance))
+    return int(called.sum()) > chance * len(called) + EVIDENCE * spread
+
+
 def expected_clean_counts(held_out: Tensor, labels: Tensor) -> list[int]:
-    """The number of clean labels in each class, allowing for outsiders.
+    """The number of clean labels in each class. Without evidence to the contrary, all are.
 
     Of the images predicted as k, outsiders carry every label equally often. So the lead of label
     k over the other labels is due to class k alone: its clean labels, less its flipped ones.
@@ -104,67 +159,36 @@ def expected_clean_counts(held_out: Tensor, labels: Tensor) -> list[int]:
     for k in range(classes):
         given, size = labels[held_out.argmax(1) == k], int((labels == k).sum())
         lead = int((given == k).sum()) - int((given != k).sum()) / (classes - 1)
-        counts.append(min(size, round(max(lead / (1 - odds), MIN_SHARE * size, 1))))
+        learnt = beats_chance(held_out, labels, k)
+        counts.append(min(size, round(lead / (1 - odds))) if learnt else size)
     return counts
-
-
-# ---- The paper's filter ----
-
-
-def fit_bgmm(confidence: Tensor) -> tuple[Tensor, dict[str, list[float]]]:
-    """Two Gaussians on one class's confidences. Returns P(clean), the upper one's posterior."""
-    from sklearn.mixture import GaussianMixture  # slow to import, and plus does without it
-
-    if confidence.max() - confidence.min() < 1e-6:
-        return torch.ones_like(confidence), {"weights": [], "means": [], "stds": []}
-    values = confidence.cpu().double().numpy()[:, None]
-    # With one variance for both, a higher confidence never looks less clean.
-    bgmm = GaussianMixture(2, covariance_type="tied", random_state=0).fit(values)
-    means, std = bgmm.means_[:, 0], bgmm.covariances_.item() ** 0.5
-    mixture = {"weights": bgmm.weights_.tolist(), "means": means.tolist(), "stds": [std, std]}
-    return confidence.new_tensor(bgmm.predict_proba(values)[:, means.argmax()]), mixture
-
-
-def most_confident(confidence: Tensor, labels: Tensor, counts: list[int]) -> Tensor:
-    """A mask of the counts[k] most confident samples of each class k."""
-    chosen = torch.zeros_like(labels, dtype=torch.bool)
-    for k, count in enumerate(counts):
-        chosen[confidence.masked_fill(labels != k, -torch.inf).topk(count).indices] = True
-    return chosen
 
 
 def dscnl_filter(
     images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe, keep_all: bool = False
 ) -> Selection:
-    """Steps 1-4 of section 3.2.1. With keep_all, the warm-up alone: stage 03 needs an expert."""
-    classes = int(labels.max()) + 1
-    expert, history = new_expert(classes), []
+    """Section 3.2.1. With keep_all, the warm-up alone: stage 03 still needs an expert."""
+    images = common.as_images(images)
+    classes, labels = common.as_labels(labels, images).unique(return_inverse=True)
+    if len(classes) < 2 and not keep_all:
+        raise ValueError("the filter tells classes apart, so it needs labels of two or more")
+    expert, clean = new_expert(len(classes)).to(images.device), torch.ones_like(labels).bool()
+    history = train_expert(expert, images, labels, clean.nonzero()[:, 0], recipe)
+    if keep_all:
+        return Selection(expert, clean, torch.stack(history).mean(0), torch.stack(history))
 
-    def record() -> None:
+    held_out = cross_validate(images, labels, new_expert, recipe)
+    expected = expected_clean_counts(held_out, labels)
+    for threshold in THRESHOLDS:
+        confidence = torch.stack(history).mean(0)  # Eq. 5, as an average
+        clean, mixtures = select(confidence, labels, expected, threshold)
+        if clean.sum() >= sum(expected):
+            break
+        train_expert(expert, images, labels, clean.nonzero()[:, 0], replace(recipe, epochs=1))
         history.append(of_label(common.probabilities(expert, images), labels))
 
-    everything = torch.ones_like(labels, dtype=torch.bool)
-    train_expert(expert, images, labels, everything.nonzero()[:, 0], recipe, record)
-    if keep_all:
-        return Selection(expert, everything, torch.stack(history).mean(0), torch.stack(history))
-
-    expected = expected_clean_counts(cross_validate(images, labels, new_expert, recipe), labels)
-    one_round = replace(recipe, epochs=1, lr=ROUND_LR * recipe.lr)
-    for share in GROWTH:
-        confidence = torch.stack(history).mean(0)  # Eq. 5, as an average
-        # The threshold on P(clean) falls as the share grows.
-        passed = [fit_bgmm(confidence[labels == k])[0] > 1 - share for k in range(classes)]
-        counts = [
-            max(1, min(int(above.sum()), round(share * count)))
-            for above, count in zip(passed, expected, strict=True)
-        ]
-        selected = most_confident(confidence, labels, counts)
-        train_expert(expert, images, labels, selected.nonzero()[:, 0], one_round, record)
-
-    confidence = torch.stack(history).mean(0)
-    mixtures = [fit_bgmm(confidence[labels == k])[1] for k in range(classes)]
-    clean = most_confident(confidence, labels, expected)
-    return Selection(expert, clean, confidence, torch.stack(history), mixtures)
+    unlearnt = [k for k in range(len(classes)) if not beats_chance(held_out, labels, k)]
+    return Selection(expert, clean, confidence, torch.stack(history), mixtures, unlearnt)
 
 
 def main() -> None:
@@ -173,19 +197,21 @@ def main() -> None:
             torch.manual_seed(run.seed(2, task))
             images, labels = run.images(task), run.positions(task)
             find_clean = methods.filter_in_place_of(dscnl_filter, run, task)
-            selection = find_clean(images, labels, run.network, run.recipe("expert_"))
+            found = find_clean(images, labels, run.network, run.recipe("expert_"))
 
-            kept = int(selection.clean.sum())
+            kept = int(found.clean.sum())
             noise = 1 - kept / len(labels) if run.settings["filter"] else None
-            run.save(task, "clean.npy", selection.clean)
-            run.save(task, "confidence.npy", selection.confidence)
-            run.save(task, "history.npy", selection.history)
-            run.save(task, "expert.pt", selection.expert.checkpoint(run.classes(task)))
+            run.save(task, "clean.npy", found.clean)
+            run.save(task, "confidence.npy", found.confidence)
+            run.save(task, "history.npy", found.history)
+            run.save(task, "expert.pt", found.expert.checkpoint(run.classes(task)))
+            run.save(task, "filter.json", {"estimated_noise": noise, "mixtures": found.mixtures})
             run.save(
-                task, "filter.json", {"estimated_noise": noise, "mixtures": selection.mixtures}
+                task, "suspects.csv", review.suspects(run, task, found.confidence, found.clean)
             )
-            suspects = review.suspects(run, task, selection.confidence, selection.clean)
-            run.save(task, "suspects.csv", suspects)
+            for k in found.unlearnt:
+                name = run.info["class_names"][run.classes(task)[k]]
+                print(f"task {task}: the expert did not learn {name!r}, so all its labels are kept")
             print(f"task {task}: kept {kept} of {len(labels)} images ({kept / len(labels):.1%})")
 
 

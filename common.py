@@ -87,8 +87,6 @@ class Block(nn.Module):
         super().__init__()
         self.first = conv_bn(inputs, outputs, 3, stride)
         self.second = conv_bn(outputs, outputs, 3, 1)
-        # Starting as its shortcut alone, a block learns sooner.
-        nn.init.zeros_(self.second.get_parameter("1.weight"))
         self.shortcut = nn.Identity() if stride == 1 else conv_bn(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -113,6 +111,9 @@ class ResNet18(nn.Module):
         for _ in range(3):
             layers += [Block(width, 2 * width, 2), Block(2 * width, 2 * width, 1)]
             width *= 2
+        for block in layers if slim else []:
+            if isinstance(block, Block):  # at a high rate, it learns sooner from its shortcut alone
+                nn.init.zeros_(block.second.get_parameter("1.weight"))
         self.body = nn.Sequential(*layers).to(memory_format=torch.channels_last)
         self.pooled = [self.body[-1 - 2 * level] for level in range(levels)]
         self.head = nn.Linear(sum(width >> level for level in range(levels)), outputs)
@@ -130,12 +131,18 @@ class ResNet18(nn.Module):
         model.load_state_dict(checkpoint["state"])
         return model
 
+    def in_bfloat16(self, x: Tensor) -> bool:
+        """Where the hardware has it. On a CPU it pays only in training the standard network."""
+        if x.is_cuda:
+            return bool(torch.cuda.get_device_capability(x.device) >= (8, 0))
+        able = torch.cpu.get_capabilities().get("avx512_bf16", False)
+        return bool(able and self.training and not self.shape["slim"])
+
     def features(self, x: Tensor) -> Tensor:
         # A fixed scaling: statistics of the dataset would be a look at later tasks.
         x = (4 * x - 2).contiguous(memory_format=torch.channels_last)
-        mixed = x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         features = []
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.in_bfloat16(x)):
             for layer in self.body:
                 x = layer(x)
                 if layer in self.pooled:
@@ -216,13 +223,15 @@ def batches(pool: Tensor, batch_size: int, steps: int) -> Tensor:
 
 
 class Trainer:
-    """Fused AdamW for a known number of steps. The rate rises to lr, then falls to zero."""
+    """Fused AdamW for a known number of steps. Unless steady, the rate rises to lr, then falls."""
 
-    def __init__(self, model: nn.Module, lr: float, steps: int, name: str) -> None:
+    def __init__(
+        self, model: nn.Module, lr: float, steps: int, name: str, steady: bool = False
+    ) -> None:
         self.optimiser = torch.optim.AdamW(
             model.parameters(), lr, weight_decay=WEIGHT_DECAY, fused=True
         )
-        self.lr, self.steps, self.name, self.done = lr, steps, name, 0
+        self.lr, self.steps, self.name, self.steady, self.done = lr, steps, name, steady, 0
         self.bar = tqdm(total=steps, desc=name, unit="step", leave=False, disable=None)
         model.train()
 
@@ -234,7 +243,7 @@ class Trainer:
     def step(self, loss: Tensor) -> None:
         loss.backward()
         progress = (self.done + 0.5) / self.steps
-        self.update(self.lr * min(progress / 0.1, (1 - progress) / 0.9))
+        self.update(self.lr * (1 if self.steady else min(progress / 0.1, (1 - progress) / 0.9)))
         torch.clear_autocast_cache()  # a caller's autocast would go on using the old weights
         self.done += 1
         self.bar.update()
@@ -263,6 +272,12 @@ class Recipe:
 
     def epoch_steps(self, samples: int) -> int:
         return math.ceil(max(samples, MIN_EPOCH) / self.batch_size)
+
+
+def refresh_batch_norm(model: nn.Module, images: Tensor) -> None:
+    """After a short training, the running statistics still describe earlier weights."""
+    rows = batches(torch.arange(len(images), device=images.device), 128, 4)
+    torch.optim.swa_utils.update_bn((to_float(images[batch]) for batch in rows), model)
 
 
 @torch.no_grad()

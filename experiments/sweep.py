@@ -128,7 +128,9 @@ def main() -> None:
     sweep, more = parser.parse_known_args()
     if taken := {"--seed", "--method", "--work"} & {word.partition("=")[0] for word in more}:
         parser.error(f"the sweep sets {taken.pop()} itself: use --seeds, --methods or --out")
-    sweep.out = sweep.out or Path("runs", f"{options.dataset_name(sweep.dataset).lower()}-{sweep.preset}")
+    sweep.out = sweep.out or Path(
+        "runs", f"{options.dataset_name(sweep.dataset).lower()}-{sweep.preset}"
+    )
 
     failed = []
     for words in plan(sweep, more):

@@ -4,7 +4,7 @@ In stage 02 it also writes beliefs.npy, which stage 04 reads: each image's proba
 the task's classes, and of none of them. docs/plus.md explains the method.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 import common
 from common import Recipe, ResNet18, of_label
-from methods.rare import MIN_SHARE, NewExpert, decoy_cut
+from methods.rare import MIN_SHARE, NewExpert, decoy_cut, train_on
 from support.workdir import Run
 
 sieve: Any = import_module("02_filter")
@@ -33,6 +33,12 @@ TEMPERATURE = 2.0  # of that opinion
 
 
 # ---- The filter: an expert with an output for outsiders ----
+
+
+@dataclass
+class Selection(sieve.Selection):  # type: ignore[misc]
+    # (N, classes + 1), the last for outsiders. A row's sum is the image's weight in training.
+    beliefs: Tensor = field(kw_only=True)
 
 
 def most_confident(confidence: Tensor, labels: Tensor, counts: list[int]) -> Tensor:
@@ -85,10 +91,8 @@ def learnt_by_heart(misses: Tensor, final: Tensor) -> bool:
     return plateau - float(final) > max(MEMORISED, plateau / 3)
 
 
-def plus_filter(
-    images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe
-) -> sieve.Selection:
-    """Takes what dscnl_filter does. Its selection has beliefs, whose rows sum to their weight."""
+def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe) -> Selection:
+    """Takes what dscnl_filter does, and gives its beliefs as well."""
     images = common.as_images(images)
     labels = common.as_labels(labels, images).unique(return_inverse=True)[1]
     classes, misses = int(labels.max()) + 1, []
@@ -100,26 +104,32 @@ def plus_filter(
         misses.append(miss_rate(logits, given))
         return outsider_loss(logits, given)
 
-    expert, everything = new_expert(classes + 1), torch.arange(len(labels), device=labels.device)
-    sieve.train_expert(
-        expert, images, labels, everything, recipe, loss=loss, trainer_class=recipe.trainer
+    expert, everything = (
+        new_expert(classes + 1).to(images.device),
+        torch.arange(len(labels), device=labels.device),
     )
+    train_on(expert, images, labels, everything, recipe, loss)
     probabilities = common.probabilities(expert, images, recipe.turns)
 
     # Wrong labels learnt by heart hide the decoys. Cross-validation is proof against that.
     if learnt_by_heart(torch.stack(misses), miss_rate(probabilities, labels)):
         print("note: the expert learnt labels by heart, so the paper's filter stands in")
-        brief = replace(recipe, epochs=recipe.epochs // 3 + 1, batch_size=recipe.batch_size // 2)
+        brief = replace(
+            recipe,
+            epochs=recipe.epochs // 3 + 1,
+            lr=0.4 * recipe.lr,
+            batch_size=recipe.batch_size // 2,
+        )
         result = sieve.dscnl_filter(images, labels, new_expert, brief)
         # Many of its rejects are right, so none is called an outsider: their labels count for less.
         weight = torch.where(result.clean, 1.0, DOUBTED)
-        return replace(result, beliefs=weight[:, None] * F.one_hot(labels, classes + 1))
+        return Selection(**vars(result), beliefs=weight[:, None] * F.one_hot(labels, classes + 1))
 
     beliefs = beliefs_from(probabilities, labels)
     confidence, history = of_label(beliefs, labels), of_label(probabilities, labels)[None]
     floor = (MIN_SHARE * labels.bincount()).ceil().long().tolist()
     clean = (beliefs.argmax(1) == labels) | most_confident(confidence, labels, floor)
-    return sieve.Selection(expert, clean, confidence, history, beliefs=beliefs)
+    return Selection(expert, clean, confidence, history, beliefs=beliefs)
 
 
 # ---- The replay. The head's last output means "a class still to come" ----

@@ -6,6 +6,7 @@ A task's expert all but ignores such a class, and would reject most of it. So it
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
-from common import Recipe, ResNet18
+from common import Recipe, ResNet18, Trainer
 from support.workdir import Run
 
 paper: Any = import_module("02_filter")
@@ -25,6 +26,23 @@ RARE = 8  # a class this many times smaller than its task's largest is filtered 
 RARE_DECOY_WEIGHT = 0.7  # 1 would cut where both sides are as dense: spare a scarce image instead
 
 NewExpert = Callable[[int], ResNet18]
+
+
+def train_on(
+    expert: ResNet18,
+    images: Tensor,
+    labels: Tensor,
+    pool: Tensor,
+    recipe: Recipe,
+    loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy,
+) -> None:
+    """Train an expert on the rows in pool. Unlike the paper's warm-up, it is left to settle."""
+    steps = recipe.epoch_steps(len(pool))
+    trainer = recipe.trainer(expert, recipe.lr, recipe.epochs * steps, "expert")
+    for _ in range(recipe.epochs):
+        for batch in common.batches(pool, recipe.batch_size, steps):
+            x = common.spatial(common.to_float(images[batch]), recipe.any_orientation)
+            trainer.step(loss(expert(x), labels[batch]))
 
 
 def decoy_cut(score: Tensor, labelled: Tensor, decoy_weight: float) -> Tensor:
@@ -38,11 +56,6 @@ def decoy_cut(score: Tensor, labelled: Tensor, decoy_weight: float) -> Tensor:
     too_few = labelled[order].cumsum(0) < MIN_SHARE * labelled.sum()
     last = int(gain.masked_fill(too_few, -torch.inf).argmax())
     return (score[last] + score[last + 1]) / 2 if last + 1 < len(score) else score[last] - 1
-
-
-def own_or_outsider(own: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """Beliefs that give each label the probability own, and the rest to "outsider"."""
-    return torch.cat([own[:, None] * F.one_hot(labels, classes), 1 - own[:, None]], dim=1)
 
 
 def one_class_filter(
@@ -61,27 +74,12 @@ def one_class_filter(
         most = max(map(len, halves))  # both sides are drawn equally often
         pool = torch.cat([common.batches(half, most, 1)[0] for half in halves])
         expert = new_expert(2)
-        paper.train_expert(expert, images, (~labelled).long(), pool, recipe)
+        train_on(expert, images, (~labelled).long(), pool, replace(recipe, trainer=Trainer))
         score[held_out] = common.probabilities(expert, images[held_out], recipe.turns)[:, 0]
     score = score.logit(1e-7)
     cut = decoy_cut(score, labelled, RARE_DECOY_WEIGHT * len(sides[0]) / len(sides[1]))
     margin = (score - cut)[labelled]
     return paper.Selection(expert, margin >= 0, margin.sigmoid(), score[labelled].sigmoid()[None])
-
-
-def refilter_rare(
-    result: paper.Selection, images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe
-) -> None:
-    counts = labels.bincount().tolist()
-    for k in (k for k, count in enumerate(counts) if RARE * count < max(counts)):
-        own = labels == k
-        if counts[k] < FOLDS:
-            result.clean[own], result.confidence[own] = True, 1
-        else:
-            alone = one_class_filter(images, own, new_expert, recipe)
-            result.clean[own], result.confidence[own] = alone.clean, alone.confidence
-        if result.beliefs is not None:
-            result.beliefs[own] = own_or_outsider(result.confidence[own], labels[own], len(counts))
 
 
 def filter_lone_class(
@@ -96,7 +94,7 @@ def filter_lone_class(
         print(f"task {task}: with too few images to tell its one class from, all are kept")
         ones = torch.ones_like(labels, dtype=torch.float)
         result = paper.Selection(new_expert(1), ones.bool(), ones, ones[None])
-    return replace(result, beliefs=own_or_outsider(result.confidence, labels, 1))
+    return result
 
 
 def filter_task(
@@ -109,11 +107,27 @@ def filter_task(
     recipe: Recipe,
 ) -> paper.Selection:
     """find_clean's selection, but for a lone or rare class."""
-    if len(run.classes(task)) == 1:
-        result = filter_lone_class(run, task, images, labels, new_expert, recipe)
-    else:
-        result = find_clean(images, labels, new_expert, recipe)
-        refilter_rare(result, images, labels, new_expert, recipe)
-    if result.beliefs is not None:
-        run.save(task, "beliefs.npy", result.beliefs)
+    counts, alone = labels.bincount().tolist(), len(run.classes(task)) == 1
+    find = partial(filter_lone_class, run, task) if alone else find_clean
+    result = find(images, labels, new_expert, recipe)
+    rare = [k for k, count in enumerate(counts) if RARE * count < max(counts)]
+    for k in rare:
+        own = labels == k
+        if counts[k] < FOLDS:
+            result.clean[own], result.confidence[own] = True, 1
+        else:
+            apart = one_class_filter(images, own, new_expert, recipe)
+            result.clean[own], result.confidence[own] = apart.clean, apart.confidence
+        if result.mixtures:
+            result.mixtures[k] = {}
+    result.unlearnt = [k for k in result.unlearnt if k not in rare]
+
+    # What a filter here does not believe of a label, it gives to "an image of some other class".
+    sure = result.confidence[:, None]
+    beliefs = torch.cat([sure * F.one_hot(labels, len(counts)), 1 - sure], dim=1)
+    if hasattr(result, "beliefs"):
+        judged_here = torch.isin(labels, labels.new_tensor(rare))[:, None]
+        run.save(task, "beliefs.npy", torch.where(judged_here, beliefs, result.beliefs))
+    elif alone:
+        run.save(task, "beliefs.npy", beliefs)
     return result

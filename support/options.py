@@ -34,7 +34,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "size": 28,
         "slim": True,
         "expert_epochs": 6,
-        "expert_lr": 5e-3,
+        "expert_lr": 2e-3,
         "expert_batch_size": 64,
         "epochs": 9,
         "lr": 3e-3,
