@@ -1,10 +1,10 @@
 """Stage 01: load a dataset, corrupt its labels, and cut it into tasks (paper 4.1).
 
-Reads   a MedMNIST set, a MedMNIST-format .npz, a folder of images, or scikit-learn's digits
+Reads   a MedMNIST set, an .npz, a folder or a table of images, or scikit-learn's digits
 Writes  run.json, and in each task's folder images.npy, labels.npy, true_labels.npy, paths.json,
         val_images.npy, val_labels.npy, test_images.npy and test_labels.npy
 
-With --append, the dataset's classes become one more task of an existing run.
+With --append, the dataset becomes one more task of an existing run.
 """
 
 from itertools import product
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from folders import append
+from folders.catalogue import rows_of
 from support import intake, workdir
 from support.dataset import Dataset
 from support.errors import Refusal
@@ -43,14 +44,14 @@ def cut_tasks(order: list[int], sizes: list[int]) -> list[list[int]]:
 def write_tasks(run: workdir.Run, tasks: list[int], data: Dataset, noisy: np.ndarray) -> None:
     for task in tasks:
         # Tasks are cut by the noisy label, so most wrong labels sit on images from other tasks.
-        rows = np.flatnonzero(np.isin(noisy, run.classes(task)))
+        rows = rows_of(run, task, noisy)
         intake.save_images(run, task, "images.npy", data.images("train"), rows)
         run.save(task, "labels.npy", noisy[rows])
         run.save(task, "paths.json", [data.path(row) for row in rows])
         if run.args.noise > 0:
             run.save(task, "true_labels.npy", data.labels["train"][rows])
     for split, task in product(data.labels.keys() - {"train"}, tasks):
-        rows = np.flatnonzero(np.isin(data.labels[split], run.classes(task)))
+        rows = rows_of(run, task, data.labels[split])
         intake.save_images(run, task, f"{split}_images.npy", data.images(split), rows)
         run.save(task, f"{split}_labels.npy", data.labels[split][rows])
 
@@ -65,7 +66,7 @@ def print_table_1(
         counted = {"images": labels, "after noise": noisy, "not flipped": noisy[labels == noisy]}
     for name, column in counted.items():
         table[name] = [np.sum(column == label) for label in table["class"]]
-    table["name"] = [run.info["class_names"][label] for label in table["class"]]
+    table["name"] = [run.info["class_names"][label][:40] for label in table["class"]]
     print("Table 1: each class's training images", table.to_string(index=False), sep="\n")
 
 
@@ -82,7 +83,7 @@ def main() -> None:
 
         with intake.drafting(run, read, noisy) as tasks:
             write_tasks(run, tasks, read.data, noisy)
-        if tasks:
+        if any(map(run.classes, tasks)):
             print_table_1(run, tasks, classes[labels], noisy)
         run.print_next()
 

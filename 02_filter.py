@@ -191,28 +191,44 @@ def dscnl_filter(
     return Selection(expert, clean, confidence, torch.stack(history), mixtures, unlearnt)
 
 
+def clean_mask(probabilities: Tensor, labels: Tensor) -> Tensor:
+    """For a training loop of your own: the last selection, from its (epochs, N, classes)."""
+    p = torch.as_tensor(probabilities).detach().float()
+    p = p.reshape(-1, *p.shape[-2:]).mean(0)
+    if not (p.min() >= 0 and (p.sum(1) - 1).abs().max() < 0.02):
+        raise ValueError("each row of probabilities must sum to 1: give the softmax of the logits")
+    columns, labels = common.as_columns(labels, p).unique(return_inverse=True)
+    if len(columns) < 2:
+        raise ValueError("the filter tells classes apart, so it needs labels of two or more")
+    p = F.normalize(p[:, columns], p=1, eps=1e-30)  # a shared head has other classes too
+    return select(of_label(p, labels), labels, expected_clean_counts(p, labels), 0)[0]
+
+
+def filter_task(run: workdir.Run, task: int) -> None:
+    images, labels = run.images(task), run.positions(task)
+    find_clean = methods.filter_in_place_of(dscnl_filter, run, task)
+    found = find_clean(images, labels, run.network, run.recipe("expert_"))
+
+    kept = int(found.clean.sum())
+    noise = 1 - kept / len(labels) if run.settings["filter"] else None
+    run.save(task, "clean.npy", found.clean)
+    run.save(task, "confidence.npy", found.confidence)
+    run.save(task, "history.npy", found.history)
+    run.save(task, "expert.pt", found.expert.checkpoint(run.classes(task)))
+    run.save(task, "filter.json", {"estimated_noise": noise, "mixtures": found.mixtures})
+    run.save(task, "suspects.csv", review.suspects(run, task, found.confidence, found.clean))
+    for k in found.unlearnt:
+        name = run.info["class_names"][run.classes(task)[k]]
+        print(f"task {task}: the expert did not learn {name!r}, so all its labels are kept")
+    print(f"task {task}: kept {kept} of {len(labels)} images ({kept / len(labels):.1%})")
+
+
 def main() -> None:
     with workdir.open_run(2, __doc__) as run:
+        sieve = methods.in_place_of(filter_task, 2, run)
         for task in run.todo(2):
             torch.manual_seed(run.seed(2, task))
-            images, labels = run.images(task), run.positions(task)
-            find_clean = methods.filter_in_place_of(dscnl_filter, run, task)
-            found = find_clean(images, labels, run.network, run.recipe("expert_"))
-
-            kept = int(found.clean.sum())
-            noise = 1 - kept / len(labels) if run.settings["filter"] else None
-            run.save(task, "clean.npy", found.clean)
-            run.save(task, "confidence.npy", found.confidence)
-            run.save(task, "history.npy", found.history)
-            run.save(task, "expert.pt", found.expert.checkpoint(run.classes(task)))
-            run.save(task, "filter.json", {"estimated_noise": noise, "mixtures": found.mixtures})
-            run.save(
-                task, "suspects.csv", review.suspects(run, task, found.confidence, found.clean)
-            )
-            for k in found.unlearnt:
-                name = run.info["class_names"][run.classes(task)[k]]
-                print(f"task {task}: the expert did not learn {name!r}, so all its labels are kept")
-            print(f"task {task}: kept {kept} of {len(labels)} images ({kept / len(labels):.1%})")
+            sieve(run, task)
 
 
 if __name__ == "__main__":

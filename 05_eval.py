@@ -1,8 +1,9 @@
 """Stage 05: the accuracy matrix, FAA, purity and figures (paper 4.2-4.4).
 
 Reads   whatever the earlier stages have finished, the true labels, and the test or val images
-Writes  results.json, five figures (confidence, suspects, memory, accuracy, confusion), and each
-        task's predictions.npy. With --split val: results_val.json, and no predictions
+Writes  results.json, suspects.csv, five figures (confidence, suspects, memory, accuracy,
+        confusion), and each task's predictions.npy.
+        With --split val: results_val.json, and no predictions
 
 With --predict it reads only run.json, the last model and your images, and writes predictions.csv.
 
@@ -15,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import common
+from folders import review_list
+from folders.held_out import HeldOut
 from folders.predict import predict
 from support import report, storage, workdir
 from support.errors import Refusal
@@ -53,6 +55,8 @@ def report_filter(run: Run, tasks: list[int]) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     for task in (t for t in tasks if run.has(t, "labels.npy", "confidence.npy", "filter.json")):
         clean, correct = run.clean(task), report.correct_labels(run, task)
+        if not len(clean):  # it brought only corrections
+            continue
         purity, recall = (None, None) if correct is None else purity_and_recall(clean, correct)
         rows.append(
             {
@@ -90,37 +94,33 @@ def report_memory(run: Run, tasks: list[int]) -> dict[str, Any]:
 
 def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
     """Table 3: each model on each task so far. FAA is the mean of the last row."""
-    files, last = [f"{split}_images.npy", f"{split}_labels.npy"], max(tasks, default=0)
-    labels = {t: run.load(t, files[1]) for t in range(1, last + 1) if run.has(t, *files)}
-    labels = {t: own for t, own in labels.items() if len(own)}
-    if tasks and not labels and run.args.split:
+    last = max(tasks, default=0)
+    held_out = HeldOut(run, last, split)
+    true, sets = held_out.labels, [t for t in range(1, last + 1) if run.classes(t)]
+    own = {t: torch.isin(true, torch.tensor(run.classes(t))) & held_out.counted for t in sets}
+    if tasks and not len(true) and run.args.split:
         raise Refusal(f"{run.work} has no {split} images to score: try the other --split")
-    if unscored := [str(t) for t in range(1, last + 1) if t not in labels]:
+    if unscored := [str(t) for t in sets if not own[t].any()]:
         print(f"\nTask {', '.join(unscored)} has no {split} images, so there is no FAA.")
-    if not labels:
+    if not len(true):
         return {}
 
-    images, matrix = run.images(*labels, name=files[0]), []
-    for task in range(1, last + 1):
-        sizes = {t: len(own) for t, own in labels.items() if t <= task and task in tasks}
-        hits: dict[int, Percent] = {}
-        if sizes:
-            predicted, _ = common.classify(
-                run.load(task, "model.pt"), images[: sum(sizes.values())]
-            )
-            predictions = dict(zip(sizes, torch.split(predicted, [*sizes.values()]), strict=True))
-            hits = {t: percent(predictions[t] == labels[t]) for t in sizes}
-        matrix.append([hits.get(t) for t in range(1, task + 1)])
+    matrix: list[list[Percent]] = [[None] * task for task in range(1, last + 1)]
+    for task in tasks:
+        predicted = held_out.classify(task)
+        for t in (t for t in sets if t <= task):
+            matrix[task - 1][t - 1] = percent(predicted[own[t]] == true[own[t]])
     if last == run.tasks[-1] and split == "test":
-        for task, own in predictions.items():
-            storage.save(run.path(task, "predictions.npy"), own)
+        for task, part in held_out.by_task(predicted).items():
+            storage.save(run.path(task, "predictions.npy"), part)
 
-    true, averages = torch.cat([*labels.values()]), [mean(row) for row in matrix]
+    true, predicted = true[held_out.counted], predicted[held_out.counted]
     per_class = {label: percent(predicted[true == label] == label) for label in run.seen(last)}
+    averages = [mean(row) for row in matrix]
     report.show_accuracy(run, matrix, averages, split)
-    report.show_classes(run, per_class, true, predicted, split)
     results = {"accuracy_matrix": matrix, "per_class_accuracy": per_class}
-    if len(labels) < len(run.tasks):  # a mean over some of the tasks is no FAA
+    results |= report.show_classes(run, run.seen(last), true, predicted, split)
+    if unscored or last < run.tasks[-1]:  # a mean over some of the tasks is no FAA
         return results
     summary = {"faa": averages[-1], "forgetting": forgetting(matrix)}
     return results | summary | {"balanced_accuracy": mean(per_class.values())}
@@ -131,9 +131,9 @@ def evaluate(run: Run) -> None:
     done = {stage: [t for t in run.tasks if (stage, t) in finished] for stage in (2, 3, 4)}
     results = report.begin(run, split)
     results |= report_filter(run, done[2])
-    report.show_suspects(run, done[2])
     results |= report_memory(run, done[3])
     results |= report_accuracy(run, done[4], split)
+    review_list.write(run, done[2], max(done[4], default=0))
     report.finish(run, results)
 
 

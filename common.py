@@ -75,6 +75,12 @@ def of_label(scores: Tensor, labels: Tensor) -> Tensor:
 # ---- The network ----
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.get_device_capability(device) >= (8, 0))
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def conv_bn(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs))
@@ -131,18 +137,13 @@ class ResNet18(nn.Module):
         model.load_state_dict(checkpoint["state"])
         return model
 
-    def in_bfloat16(self, x: Tensor) -> bool:
-        """Where the hardware has it. On a CPU it pays only in training the standard network."""
-        if x.is_cuda:
-            return bool(torch.cuda.get_device_capability(x.device) >= (8, 0))
-        able = torch.cpu.get_capabilities().get("avx512_bf16", False)
-        return bool(able and self.training and not self.shape["slim"])
-
     def features(self, x: Tensor) -> Tensor:
         # A fixed scaling: statistics of the dataset would be a look at later tasks.
         x = (4 * x - 2).contiguous(memory_format=torch.channels_last)
+        # On a CPU, bfloat16 pays only in training the standard network.
+        mixed = has_bfloat16(x.device) and (x.is_cuda or (self.training and not self.shape["slim"]))
         features = []
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.in_bfloat16(x)):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed):
             for layer in self.body:
                 x = layer(x)
                 if layer in self.pooled:
@@ -297,13 +298,20 @@ def probabilities(model: nn.Module, images: Tensor, turns: int = 1) -> Tensor:
     return torch.stack([predict(model, images, view).softmax(1) for view in views]).mean(0)
 
 
+def class_probabilities(checkpoint: dict[str, Any], images: Tensor) -> Tensor:
+    """A model.pt's probability of each of its classes, on the CPU. It needs no task id."""
+    if "network" in checkpoint:  # of --method frozen
+        from methods import frozen
+
+        return frozen.answer(checkpoint, images, images.device)[0]
+    model, prior = ResNet18.restore(checkpoint).to(images.device), torch.tensor(checkpoint["prior"])
+    scores = probabilities(model, images, checkpoint["turns"])[:, : len(prior)].cpu()
+    return F.normalize(scores * prior.clamp(min=RAREST * prior.max()), p=1, eps=1e-30)
+
+
 def classify(checkpoint: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor]:
-    """Each image's class id and its probability, from a model.pt. It needs no task id."""
+    """Each image's class id and its probability, from a model.pt."""
     if not len(images):
         return torch.empty(0, dtype=torch.int64), torch.empty(0)
-    images = as_images(images)
-    model, classes = ResNet18.restore(checkpoint).to(images.device), checkpoint["classes"]
-    scores = probabilities(model, images, checkpoint["turns"])[:, : len(classes)].cpu()
-    prior = torch.tensor(checkpoint["prior"]).clamp(min=RAREST * max(checkpoint["prior"]))
-    confidence, best = F.normalize(scores * prior, p=1, eps=1e-30).max(1)
-    return torch.tensor(classes)[best], confidence
+    confidence, best = class_probabilities(checkpoint, as_images(images)).max(1)
+    return torch.tensor(checkpoint["classes"])[best], confidence

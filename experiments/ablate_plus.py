@@ -2,7 +2,8 @@
 
     python -m experiments.ablate_plus runs/blood-0.3-plus
 
-Retrains stage 04 in a copy of a finished plus run, with the later ingredients taken out.
+Retrains stage 04 in a copy of a finished plus run, with the later ingredients taken out, and
+writes the table to ablation.csv in the run.
 """
 
 import argparse
@@ -12,51 +13,45 @@ import shutil
 import tempfile
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
-from support import formats
-from support import devices
-from support.errors import one_line_errors
-from support.errors import Refusal
-from support import storage
 import torch
 import torch.nn.functional as F
-from support import workdir
 from torch import Tensor
 
 import common
+from experiments.tables import publish
+from methods import plus
+from methods.plus import relabel
+from support import devices, workdir
+from support.errors import Refusal, one_line_errors
 
 replay, evaluate = import_module("04_replay_train"), import_module("05_eval")
-relabel = replay.relabel
 
 
 def no_relabelling(beliefs: Tensor, opinion: Tensor) -> Tensor:
     """Every outsider counts as a class still to come."""
-    targets: Tensor = relabel(
-        beliefs, F.pad(torch.ones_like(opinion[:, :1]), (opinion.shape[1] - 1, 0))
-    )
-    return targets
+    return relabel(beliefs, F.pad(torch.ones_like(opinion[:, :1]), (opinion.shape[1] - 1, 0)))
 
 
-# Each row's replay method, and what it replaces in stage 04.
-ROWS: dict[str, tuple[str, dict[str, Any]]] = {
-    "the filter": ("dscnl", {"relabel": relabel}),
-    "+ balanced replay": ("plus", {"DISTILLATION": 0, "relabel": no_relabelling}),
-    "+ relabelling": ("plus", {"DISTILLATION": 0}),
+# Each row's training, and how it relabels. None of them distils.
+ROWS = {
+    "its filter, with the paper's replay": (replay.train_task, relabel),
+    "with balanced replay": (plus.train_task, no_relabelling),
+    "with relabelling": (plus.train_task, relabel),
 }
 
 
-def report(name: str, run: workdir.Run) -> None:
+def scores(run: workdir.Run) -> list[str]:
     checkpoint, cells = run.load(run.tasks[-1], "model.pt"), []
     for split in "val", "test":
         hits = [
-            common.classify(checkpoint, run.images(task, f"{split}_images.npy"))[0]
+            common.classify(checkpoint, run.images(task, name=f"{split}_images.npy"))[0]
             == run.load(task, f"{split}_labels.npy")
             for task in run.tasks
         ]
-        cells.append(f"{split} FAA {evaluate.mean(map(evaluate.percent, hits)):.1f}")
-    print(f"{name:20}", *cells, sep="  ")
+        cells.append(f"{evaluate.mean(map(evaluate.percent, hits)):.1f}")
+    return cells
 
 
 def main() -> None:
@@ -65,20 +60,24 @@ def main() -> None:
     source = parser.parse_args().work
     devices.tune_process()
     with one_line_errors(4), tempfile.TemporaryDirectory(dir=".") as folder:
-        info = formats.read(source)
-        work = Path(shutil.copytree(source, Path(folder, "copy")))
-        run = workdir.Run(
-            argparse.Namespace(work=work, device=None, task=None, run_all=False), info
+        work = shutil.copytree(source, Path(folder, "copy"))
+        args = argparse.Namespace(work=work, device=None, task=None, run_all=False)
+        with workdir.hold(args) as run:
+            if run.settings["method"] != "plus" or run.last_learnt() < run.tasks[-1]:
+                raise Refusal(f"{source} is no finished run of plus: use --method plus")
+            rows, whole = [["", "validation FAA", "test FAA"]], scores(run)
+            for name, (train, relabelling) in ROWS.items():
+                with (
+                    patch.multiple(plus, DISTILLATION=0, relabel=relabelling),
+                    contextlib.redirect_stdout(io.StringIO()),
+                ):
+                    for task in run.todo(4):
+                        torch.manual_seed(run.seed(4, task))
+                        train(run, task)
+                rows.append([name, *scores(run)])
+        publish(
+            source / "ablation.csv", [*rows, ["with distillation, which is all of plus", *whole]]
         )
-        if run.settings["method"] != "plus" or (4, run.tasks[-1]) not in run.finished():
-            raise Refusal(f"{source} is no finished run of plus: use --method plus")
-        report("all of plus", run)
-        for name, (method, replacements) in ROWS.items():
-            run.settings["method"] = method
-            with patch.multiple(replay, **replacements), contextlib.redirect_stdout(io.StringIO()):
-                for task in run.todo(4):
-                    replay.train_task(run, task)
-            report(name, run)
 
 
 if __name__ == "__main__":

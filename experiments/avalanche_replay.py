@@ -15,18 +15,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from support import formats
-from support import workdir
 from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.training import DER, Replay
 from avalanche.training.plugins import EvaluationPlugin
-from methods.baselines import DER_ALPHA
 from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
 import common
+from methods.baselines import DER_ALPHA
+from support import formats, workdir
 
 
 class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int, int]]):

@@ -14,6 +14,7 @@ TABLES: dict[str, tuple[str, list[float], list[str]]] = {
         ["finetune", "si", "er", "der", "agem", "dscnl", "plus"],
     ),
     "stronger": ("Baselines that the paper left out", RATES, ["derpp", "er-ace", "joint"]),
+    "frozen": ("On a frozen, pretrained network", [0.3, 0.6], ["frozen"]),
     "clean": ("With no noise", [0], ["joint", "dscnl", "plus"]),
     "sampler": (
         "How the memory is sampled (Table 8)",

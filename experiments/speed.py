@@ -16,14 +16,11 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from support import formats
-from support import devices
-from support import ROOT, options
 import torch
 import torch.nn.functional as F
-from support import workdir
 
 import common
+from support import PACKAGE, ROOT, devices, formats, options, workdir
 
 PEER_EPOCHS = 10
 ROUNDS = 2  # of our rates, before Avalanche's run and again after it: machines drift
@@ -55,7 +52,7 @@ def time_stages(arguments: list[str], work: Path) -> float:
 
 def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float]:
     """Avalanche's seconds as a whole command, and its images a second while it trains."""
-    peer = "-W", "ignore", "-m", f"{__package__}.avalanche_replay"
+    peer = "-W", "ignore", "-m", f"{PACKAGE}experiments.avalanche_replay"
     seconds, _, output = measure(*peer, work, f"--epochs={epochs}", f"--workers={workers}")
     return seconds, float(output.split()[-1])
 

@@ -20,14 +20,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from support.errors import one_line_errors
-from support.errors import Refusal
-from methods import METHODS
-from support import ROOT, ledger, lock, options, report
-from support import formats, storage
-from support import workdir
-
 from experiments.plan import TABLES
+from methods import METHODS
+from support import ROOT, formats, ledger, lock, options, report, storage, workdir
+from support.errors import Refusal, one_line_errors
 
 FROM_DATASET = ["class_order", "tasks", "any_orientation"]
 

@@ -14,17 +14,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from support.errors import one_line_errors
-from support.errors import Refusal
-from support import figures
-from support import options
-from support import storage
-from support import workdir
 from matplotlib.figure import Figure
-from support.errors import Refusal
 
-from support.report import PAPER
 from experiments.plan import BASELINES, RATES, SEARCHED, TABLES
+from support import figures, options, storage
+from support.errors import Refusal, one_line_errors
+from support.report import PAPER
 
 DETAILED = 0.3  # the noise rate of the paper's Tables 3, 5, 7 and 9
 SCALE = [name for name in options.SETTINGS if name not in [*options.DEFAULTS, "preset", "lr"]]
@@ -130,7 +125,7 @@ def faa_tables(results: Results) -> Iterator[Table]:
 
 def filter_table(results: Results) -> Table:
     rows = {}
-    for method in "dscnl", "plus":
+    for method in "dscnl", "plus", "frozen":
         for measure in "purity", "recall":
             rows[f"{method}, {measure}"] = [
                 results.cell(method, r, f"filter_{measure}") for r in RATES
@@ -203,13 +198,23 @@ def comparison(ours: Results, theirs: Results, names: list[str]) -> Table:
     return Table("comparison", "Seed by seed", ["FAA", *names, "difference"], rows)
 
 
+def as_markdown(rows: list[list[str]]) -> str:
+    """Unpadded, so that a page's table changes only where its figures do."""
+    header, *rest = ([cell.replace("|", "\\|") for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rest])
+
+
+def publish(path: Path, rows: list[list[str]]) -> None:
+    storage.save(path, rows)
+    print(as_markdown(rows), f"wrote {path}", sep="\n\n")
+
+
 def markdown(table: Table) -> str:
-    rows = [
-        [name.replace("|", "\\|"), *(c.text() for c in cells)] for name, cells in table.rows.items()
-    ]
-    return "\n".join(
-        f"| {' | '.join(row)} |" for row in [table.header, ["---"] * len(table.header), *rows]
-    )
+    """Rows and columns with nothing measured are left out."""
+    rows = {name: cells for name, cells in table.rows.items() if any(c.values for c in cells)}
+    used = [k for k in range(len(table.header) - 1) if any(c[k].values for c in rows.values())]
+    body = [[name, *(cells[k].text() for k in used)] for name, cells in rows.items()]
+    return as_markdown([[table.header[0], *(table.header[k + 1] for k in used)], *body])
 
 
 def csv_rows(table: Table) -> Iterator[list[Any]]:

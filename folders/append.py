@@ -1,6 +1,11 @@
-"""--append: a dataset's classes become one more task of a run."""
+"""--append: a dataset becomes one more task of a run."""
 
+from pathlib import Path
+from typing import Any
+
+from folders import catalogue, reconcile
 from folders.files import class_key
+from methods import FOR_OWN_IMAGES
 from support import datasets, ledger, options
 from support.dataset import MAX_CLASSES, Dataset
 from support.errors import Refusal
@@ -8,42 +13,54 @@ from support.intake import Intake
 from support.workdir import Run
 
 
-def task_to_append(run: Run, data: Dataset) -> int:
-    """The next task, or the last appended one again: on request, or if it was never learnt."""
-    new, last = {class_key(name) for name in data.class_names}, run.tasks[-1]
-    known = {k: name for k, name in enumerate(run.info["class_names"]) if class_key(name) in new}
-    again = bool(known.keys() & run.classes(last)) and not run.record(4, last)
-    task = last if run.info["appended"] and (run.args.overwrite or again) else last + 1
-    if learnt := [k for k in run.seen(task - 1) if k in known]:
-        redo = run.info["appended"] and min(learnt) in run.classes(last)
-        raise Refusal(
-            f"{run.work} has already learnt the class {known[learnt[0]]!r}, and --append takes "
-            "only new classes: leave that one out"
-            + (", or add --overwrite to redo the last task" if redo else "")
-        )
+def check_ready(run: Run, task: int) -> None:
     if run.last_learnt() < task - 1:
         raise Refusal(f"{run.work} has not learnt task {task - 1} yet: finish that run first")
     for stage in (stage for stage in run.method.stages if stage > 2):
         if not run.exists(stage, task - 1):
             needed = run.work / ledger.outputs(stage, task - 1)[0]
             raise Refusal(f"task {task} needs {needed}: restore it")
+
+
+def next_task(run: Run, again: bool) -> int:
+    """The next, or the last appended one: on request, or if it comes again before it was learnt."""
+    last = run.tasks[-1]
+    redo = run.args.overwrite or (again and not run.record(4, last).get("inputs"))
+    return last if run.info["appended"] and redo else last + 1
+
+
+def task_of_new_classes(run: Run, data: Dataset) -> int:
+    new, last = {class_key(name) for name in data.class_names}, run.tasks[-1]
+    known = {k: name for k, name in enumerate(run.info["class_names"]) if class_key(name) in new}
+    task = next_task(run, again=bool(known.keys() & run.classes(last)))
+    if learnt := [k for k in run.seen(task - 1) if k in known]:
+        redo = run.info["appended"] and min(learnt) in run.classes(last)
+        raise Refusal(
+            f"{run.work} has already learnt the class {known[learnt[0]]!r}: leave that one out"
+            + (", or add --overwrite to redo the last task" if redo else "")
+            + f". Only a run of --method {FOR_OWN_IMAGES} takes known classes, from a folder or a "
+            "table at noise 0"
+        )
+    if len(data.class_names) == 1 and run.args.noise:
+        raise Refusal("one class has no other to flip to: give the noise rate as 0")
     return task
 
 
 def take_settings(run: Run) -> None:
     """Only the memory may change, since more classes can need more. Earlier tasks keep theirs."""
     for name, value in options.given(run.args).items():
+        value = value if value is not True or name != "pretrained" else run.settings[name] or value
         if name != "memory" and value != run.settings[name]:
             raise Refusal(f"--append keeps the run's settings: leave out {options.flag(name)}")
 
 
-def add_task(run: Run, data: Dataset) -> int:
-    info, task = run.info, task_to_append(run, data)
+def add_task(run: Run, task: int, data: Dataset) -> dict[str, Any]:
+    """Note the task in run.info, and give its dataset's entry there."""
+    check_ready(run, task)
+    info = run.info
     first, count = len(run.seen(task - 1)), len(data.class_names)
     if data.images("train").shape[3] != info["channels"]:
         raise Refusal(f"{run.args.dataset} and the run are not both grey or both RGB: convert it")
-    if count == 1 and run.args.noise:
-        raise Refusal("one class has no other to flip to: give the noise rate as 0")
     if first + count > MAX_CLASSES:
         raise Refusal(f"a run holds at most {MAX_CLASSES:,} classes: start another --work")
 
@@ -59,7 +76,20 @@ def add_task(run: Run, data: Dataset) -> int:
     info["white"] = info["white"] or data.white
     for stage in ledger.OUTPUTS:
         info["steps"].pop(ledger.stamp(stage, task), None)
-    return task
+    return entry
+
+
+def read_changes(run: Run, source: Path) -> Intake:
+    name = source.name if source.is_dir() else source.stem
+    task = next_task(run, again=[name] == [entry["name"] for entry in run.info["appended"][-1:]])
+    data, known, corrections, news = reconcile.compare(run, source, task)
+    if not news and task not in run.tasks:
+        catalogue.follow_renames(run, known)
+        return Intake(data, [], {})
+    entry = add_task(run, task, data)
+    run.save(task, "corrections.json", corrections)
+    print(f"task {task}: {'; '.join(news) or 'nothing new'}")
+    return Intake(data, [task], entry, known)
 
 
 def read_dataset(run: Run) -> Intake:
@@ -68,6 +98,8 @@ def read_dataset(run: Run) -> Intake:
     if not run.method.grows:
         raise Refusal("a baseline's head cannot grow: --append needs dscnl, plus or frozen")
     take_settings(run)
+    if run.method.relearns and not args.noise and (source := datasets.own_files(args.dataset)):
+        return read_changes(run, source)
     original = len(run.settings["tasks"])
     earlier = [(info["dataset"], info["noise"], list(range(1, original + 1)))]
     earlier += [(e, e["noise"], [t]) for t, e in enumerate(info["appended"], original + 1)]
@@ -75,7 +107,7 @@ def read_dataset(run: Run) -> Intake:
     name = options.dataset_name(args.dataset)
     by_name = any(entry.get("split_by_name") and entry["name"] == name for entry, _, _ in earlier)
     size, channels = run.settings["size"], info["channels"]
-    data = datasets.load(args.dataset, args.data_dir, size, channels, info["white"], by_name)
+    data = datasets.load(args, size, channels, info["white"], by_name)
 
     same = [
         (e, tasks) for e, noise, tasks in earlier if (e["md5"], noise) == (data.md5, args.noise)
@@ -83,8 +115,8 @@ def read_dataset(run: Run) -> Intake:
     if same:
         entry, tasks = same[0]
     else:
-        tasks = [add_task(run, data)]
-        entry = info["appended"][-1]
+        tasks = [task_of_new_classes(run, data)]
+        entry = add_task(run, tasks[0], data)
     first = len(run.seen(tasks[0] - 1))
     data.labels = {split: first + labels for split, labels in data.labels.items()}
     return Intake(data, tasks, entry)

@@ -1,11 +1,15 @@
-"""A folder of images as a Dataset."""
+"""A folder of images, or a table of them, as a Dataset."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from folders import files, pixels
+from folders import files, tables
+from folders.files import Entry
+from folders.pixels import Spool
+from folders.scale import White
 from support import formats
 from support.dataset import Dataset, check_classes, fingerprints, hold_out
 from support.errors import Refusal
@@ -13,69 +17,121 @@ from support.errors import Refusal
 NAMED = 10  # sets of copies in a note
 
 
-def note_copies(prints: np.ndarray, groups: np.ndarray, paths: list[Path], where: str) -> None:
-    """Name the images with equal pixels that are in different groups."""
+def read_entries(source: Path) -> list[Entry]:
+    """Each class has one spelling, which is that of its first training image."""
+    entries = files.find_entries(source) if source.is_dir() else tables.read_table(source)
+    entries.sort(key=lambda entry: entry.split not in ("train", None))
+    names = files.spellings(entry.name for entry in entries)
+    return [replace(entry, name=names[entry.name]) for entry in entries]
+
+
+def note_copies(prints: np.ndarray, sides: np.ndarray, paths: list[Path], where: str) -> None:
+    """Name the images with equal pixels that are on different sides."""
     firsts: dict[float, dict[int, Path]] = {}
-    for fingerprint, group, path in zip(prints.tolist(), groups.tolist(), paths, strict=True):
-        firsts.setdefault(fingerprint, {}).setdefault(group, path)
+    for fingerprint, side, path in zip(prints.tolist(), sides.tolist(), paths, strict=True):
+        firsts.setdefault(fingerprint, {}).setdefault(side, path)
     if copies := [" = ".join(map(str, same.values())) for same in firsts.values() if len(same) > 1]:
         more = "; ..." * (len(copies) > NAMED)
         print(f"note: {len(copies)} image(s) are in {where}: {'; '.join(copies[:NAMED])}{more}")
 
 
-def load_folder(
-    root: Path, size: int, channels: int, white: pixels.White | None, split_by_name: bool
-) -> Dataset:
-    found = files.find_classes(root)
-    names = sorted(found["train"])
-    check_classes(root, len(names))
-    for split, classes in found.items():
-        if strays := sorted(classes.keys() - names):
-            raise Refusal(f"{split} class {strays[0]!r} has no training image in {root}: add some")
-    listed = [
-        (path, label, split)
-        for split, classes in found.items()
-        for label, name in enumerate(names)
-        for path in classes.get(name, [])
-    ]
-    paths = [path for path, _, _ in listed]
-    labels = np.array([label for _, label, _ in listed])
-    splits = np.array([split for _, _, split in listed])
+def units_of(prints: np.ndarray, groups: list[str]) -> np.ndarray:
+    """Like the fingerprints, but equal for all that must stay together: copies, and each group."""
+    if not any(groups):
+        return prints
+    from scipy.cluster.hierarchy import DisjointSet  # slow to import
 
-    images, deep, native_size = pixels.decode_all(paths, size, channels)
-    train = splits == "train"
-    white = white or pixels.fit_pictures([picture for row, picture in deep.items() if train[row]])
-    pixels.fill_in(images, deep, paths, white)
+    names = np.unique(groups)
+    own = dict(zip(names, fingerprints([np.array(str(name)) for name in names]), strict=True))
+    together, first = DisjointSet([*prints, *own.values()]), dict[float, float]()
+    for fingerprint, group in zip(prints, groups, strict=True):
+        together.merge(fingerprint, own[group] if group else fingerprint)
+    for key in [*(own[name] for name in names if name), *sorted(prints)]:
+        first.setdefault(together[key], key)
+    return np.array([first[together[fingerprint]] for fingerprint in prints])
 
-    prints, held_out = fingerprints(images), "test" not in found
-    if held_out:
-        held = (
-            formats.split_by_name(labels[train])
-            if split_by_name
-            else hold_out(prints[train], labels[train])
+
+def check_groups(sides: list[tuple[str, str]]) -> None:
+    """sides holds each image's group and split."""
+    training = {group for group, split in sides if group and split == "train"}
+    if both := sorted(training & {group for group, split in sides if split != "train"}):
+        raise Refusal(
+            f"the group {both[0]!r} is in training and held out too: give all its rows one split, "
+            "or leave the split column out"
         )
-        splits[np.flatnonzero(train)[held]] = "test"
+
+
+def assemble(
+    source: Path,
+    entries: list[Entry],
+    names: list[str],
+    labels: np.ndarray,
+    splits: np.ndarray,
+    images: Spool,
+    prints: np.ndarray,
+) -> Dataset:
+    """Each argument but the source and the class names has an item for each image."""
+    paths = [entry.path for entry in entries]
     note_copies(prints, labels, paths, "two classes")
     note_copies(prints, splits == "train", paths, "training and held out too")
-
-    rows = {split: np.flatnonzero(splits == split) for split in sorted({*found, "test"})}
+    rows = {
+        split: np.flatnonzero(splits == split)
+        for split in sorted({*splits.tolist(), "train", "test"})
+    }
     by_split = {split: labels[own] for split, own in rows.items()}
     # Of what was read, so that the same images are the same dataset wherever the folder lies.
     checksum = hashlib.md5(usedforsecurity=False)
-    for row in np.concatenate(list(rows.values())):
-        checksum.update(images[row].data)
+    for image in images.subset(np.concatenate(list(rows.values()))):
+        checksum.update(image.tobytes())
     checksum.update(
         repr([names, {split: ids.tolist() for split, ids in by_split.items()}]).encode()
     )
-    arrays = {split: images[own] for split, own in rows.items()}
+
+    known = [
+        (str(e.path), files.stamp(e.path), p, e.group)
+        for e, p in zip(entries, prints.tolist(), strict=True)
+    ]
     return Dataset(
-        root.name,
+        source.name if source.is_dir() else source.stem,
         by_split,
-        arrays.__getitem__,
+        lambda split: images.subset(rows[split]),
         names,
         checksum.hexdigest(),
-        native_size,
+        images.native_size,
         path=lambda row: str(paths[rows["train"][row]]),
-        white=white,
-        held_out=held_out,
+        white=images.white,
+        held_out=not any(entry.split == "test" for entry in entries),
+        files={split: [known[row] for row in own] for split, own in rows.items()},
     )
+
+
+def load_files(
+    source: Path, scratch: Path, size: int, channels: int, white: White | None, split_by_name: bool
+) -> Dataset:
+    entries = sorted(read_entries(source), key=lambda entry: entry.name)
+    splits = np.array([entry.split or "train" for entry in entries], "U5")
+    train = splits == "train"
+    names = sorted({entry.name for entry, trains in zip(entries, train, strict=True) if trains})
+    check_classes(source, len(names))
+    ids = {name: label for label, name in enumerate(names)}
+    if stray := next((entry for entry in entries if entry.name not in ids), None):
+        raise Refusal(
+            f"{stray.split} class {stray.name!r} has no training image in {source}: add some"
+        )
+    if any(entry.kept is False for entry in entries):
+        print("note: the column kept counts only with --append, so all the rows are read")
+    labels, groups = np.array([ids[entry.name] for entry in entries]), [e.group for e in entries]
+    check_groups(list(zip(groups, splits.tolist(), strict=True)))
+
+    images = Spool([entry.path for entry in entries], size, channels, scratch)
+    images.scale(white or images.subset(np.flatnonzero(train)).fit_white())
+    prints = fingerprints(images)
+    if "test" not in splits:
+        units = units_of(prints, groups)[train]
+        held = (
+            formats.split_by_name(labels[train])
+            if split_by_name
+            else hold_out(units, labels[train])
+        )
+        splits[np.flatnonzero(train)[held]] = "test"
+    return assemble(source, entries, names, labels, splits, images, prints)

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from folders.pixels import FORMATS
@@ -18,11 +19,32 @@ CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}
 
-Classes = dict[str, list[Path]]
 Parts = tuple[str, ...]  # of a file's path below the dataset's folder
 
 
-def entries(folder: Path) -> list[Path]:
+@dataclass(slots=True)
+class Entry:
+    """A labelled image, as a folder or a table lists it."""
+
+    path: Path
+    name: str  # of its class
+    split: str | None
+    group: str = ""
+    reviewed: bool = False  # the table is a copy of suspects.csv, and these are its columns:
+    kept: bool | None = None
+    confidence: float | None = None
+
+
+def stamp(path: Path) -> str:
+    """Changes when the file does, and is empty when it is gone."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def contents(folder: Path) -> list[Path]:
     """What a person put in a folder: no hidden files, clutter, or dscnl's own runs."""
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     if "run.json" in names and is_run(folder):
@@ -35,7 +57,7 @@ def walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if not path.is_dir():
         yield path
     elif (real := path.resolve()) not in above:
-        for entry in entries(path):
+        for entry in contents(path):
             yield from walk(entry, above | {real})
 
 
@@ -121,26 +143,22 @@ def find_layout(root: Path, files: list[Parts]) -> tuple[int | None, int]:
     return None, 0
 
 
-def find_classes(root: Path) -> dict[str, Classes]:
-    """Each split's files by class, from <class>/, <split>/<class>/ or <class>/<split>/."""
+def find_entries(root: Path) -> list[Entry]:
+    """The images of <class>/, <split>/<class>/ or <class>/<split>/."""
     images = {path: path.relative_to(root).parts for path in find_images(root)}
     split_at, class_at = find_layout(root, list(images.values()))
     found, loose = [], []
     for path, parts in images.items():
-        split = "train" if split_at is None else split_of(parts[min(split_at, len(parts) - 1)])
-        if split and len(parts) > max(split_at or 0, class_at) + 1:
-            found.append((split, os.fsencode(parts[class_at]).decode(errors="replace"), path))
+        deep_enough = len(parts) > max(split_at or 0, class_at) + 1
+        if deep_enough and (split_at is None or split_of(parts[split_at])):
+            name = os.fsencode(parts[class_at]).decode(errors="replace")
+            found.append(Entry(path, name, None if split_at is None else split_of(parts[split_at])))
         else:
             loose.append(path)
-
-    found.sort(key=lambda entry: entry[0] != "train")  # so a class is spelt as in training
-    names, splits = spellings(name for _, name, _ in found), dict[str, Classes]()
-    for split, name, path in found:
-        splits.setdefault(split, {}).setdefault(names[name], []).append(path)
-    if "train" not in splits:
+    if not any(entry.split in ("train", None) for entry in found):
         raise OSError(
             f"{root} has no class folders to train on: arrange the images as "
             "DIR/<class>/* or DIR/train/<class>/*"
         )
     note_skipped(loose, "outside any class folder")
-    return splits
+    return found

@@ -1,17 +1,16 @@
-"""Image files as uint8 (N, H, W, C). Training and prediction both read through read_images.
+"""Image files as uint8 (N, H, W, C). Training and prediction read them alike."""
 
-A "deep" image has more than 8 bits, or signed or float values, and so needs a scale. A run takes
-one from its first deep training images, and keeps it as "white" in run.json.
-"""
-
+import copy
 import os
+import tempfile
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,16 +19,18 @@ import tifffile
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from tqdm import tqdm
 
+from folders.scale import Limits, White, fit_white, limits_of, note_misfits, to_bytes
+
 FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF"]
 MAX_PIXELS = 100_000_000
 LARGE = 25_000_000  # pixels, above which only one image is decoded at a time
+NAMED = 100  # unreadable files of each cause
 ONE_AT_A_TIME = threading.Lock()
+
+GREY = np.array([[0.299], [0.587], [0.114]], np.float32)  # as Pillow weighs red, green and blue
 
 Image.MAX_IMAGE_PIXELS = None  # we check MAX_PIXELS instead, and name the file
 PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # room for a scanner's colour profile
-
-White = float | list[float]  # the value shown as white; [black, white] where black is below 0
-Limits = tuple[float, float]
 
 
 class Picture(NamedTuple):
@@ -40,50 +41,7 @@ class Picture(NamedTuple):
     pages: int
 
 
-# ---- The scale ----
-
-
-def limits_of(values: np.ndarray) -> Limits:
-    """The lowest and highest values, less the thousandth of each end that may be hot pixels."""
-    flat = values.reshape(-1)
-    flat = flat[:: 2 * (flat.size // 2**21) + 1]
-    flat = np.sort(flat[np.isfinite(flat)])
-    spare = min(values.shape[-1] + flat.size // 1000, (flat.size - 1) // 2)
-    return (float(flat[spare]), float(flat[-1 - spare])) if flat.size else (0, 0)
-
-
-def fit_white(limits: Sequence[Limits], whole: bool) -> White:
-    """One scale for all these images, so that a dark one stays dark: their depth, if it shows."""
-    low, high = min(low for low, _ in limits), max(high for _, high in limits)
-    if low < -0.01 * high:
-        return [low, max(high, low + 1e-9)]
-    if whole:  # a 16-bit file often holds a camera's 10, 12 or 14 bits
-        return next(2**bits - 1 for bits in range(8, 66, 2) if high < 2**bits)
-    return next((white for white in (1, 255) if white / 4 < high < 1.01 * white), high or 1)
-
-
-def ends(white: White) -> Limits:
-    return (white[0], white[1]) if isinstance(white, list) else (0, white)
-
-
-def to_bytes(values: np.ndarray, white: White) -> np.ndarray:
-    low, high = ends(white)
-    scaled = (values.astype(np.float32) - low) * (255 / (high - low))
-    return np.asarray(np.nan_to_num(scaled).round().clip(0, 255), np.uint8)
-
-
-def note_misfits(limits: dict[Any, Limits], white: White) -> None:
-    low, high = ends(white)
-    room, scale = 0.05 * (high - low), f"the run's scale of {low:g} to {high:g}"
-    if beyond := [name for name, (a, b) in limits.items() if a < low - room or b > high + room]:
-        print(
-            f"note: {len(beyond)} image(s) go beyond {scale} and are clipped, such as {beyond[0]}"
-        )
-    elif max(b for _, b in limits.values()) < low + 2 * room:
-        print(f"note: all the images of over 8 bits are nearly black on {scale}")
-
-
-# ---- Decoding ----
+# ---- One file ----
 
 
 def deep_values(file: Any, path: Path) -> np.ndarray | None:
@@ -100,7 +58,7 @@ def deep_values(file: Any, path: Path) -> np.ndarray | None:
 
 
 def tiff_values(file: Any, path: Path) -> np.ndarray:
-    """Pillow misreads many deep TIFFs. It is left what tifffile lacks the codec for, such as LZW."""
+    """Pillow misreads many deep TIFFs, so it gets only those that tifffile has no codec for."""
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
         readable = page.compression in tifffile.TIFF.DECOMPRESSORS
@@ -143,10 +101,8 @@ def deep_pixels(values: np.ndarray, orientation: Any, size: int, channels: int) 
     planes = (
         np.nan_to_num(plane.astype(np.float32), copy=False) for plane in values.transpose(2, 0, 1)
     )
-    pixels = np.dstack([square(Image.fromarray(plane), orientation, size) for plane in planes])
-    return (
-        pixels @ np.float32([[0.299], [0.587], [0.114]]) if pixels.shape[2] > channels else pixels
-    )
+    pixels = np.dstack([np.array(square(Image.fromarray(p), orientation, size)) for p in planes])
+    return pixels @ GREY if pixels.shape[2] > channels else pixels
 
 
 def decode(path: Path, size: int, channels: int) -> Picture:
@@ -189,60 +145,112 @@ def decode_or_blame(path: Path, size: int, channels: int) -> Picture | str:
         return getattr(error, "strerror", None) or str(error).partition("\n")[0] or "damaged"
 
 
-def decode_all(
-    paths: Sequence[Path], size: int, channels: int
-) -> tuple[np.ndarray, dict[int, Picture], list[int]]:
-    """The 8-bit images, the deep ones by row, and the commonest width and height."""
-    images, deep = np.empty((len(paths), size, size, channels), np.uint8), {}
-    failed, paged, natives = dict[str, list[str]](), [], Counter[tuple[int, int]]()
+# ---- Many files ----
+
+
+def decode_each(paths: Sequence[Path], size: int, channels: int) -> Iterator[Picture]:
+    """Raises at the end, so that every file that cannot be read is named at once."""
+    failed, paged = dict[str, list[str]](), []
+    work = partial(decode_or_blame, size=size, channels=channels)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # on odd tags
-        decoded = threads.map(partial(decode_or_blame, size=size, channels=channels), paths)
-        bar = tqdm(decoded, "reading", len(paths), leave=False, unit="image", disable=None)
-        for row, picture in enumerate(bar):
+        parts = (threads.map(work, paths[n : n + 256]) for n in range(0, len(paths), 256))
+        bar = tqdm(chain.from_iterable(parts), "reading", len(paths), leave=False, disable=None)
+        for path, picture in zip(paths, bar, strict=True):
             if isinstance(picture, str):
-                failed.setdefault(picture, []).append(str(paths[row]))
-                continue
-            natives[picture.native] += 1
-            paged += [f"{paths[row]}, which has {picture.pages}"] * (picture.pages > 1)
-            if picture.limits is None:
-                images[row] = picture.pixels
+                failed.setdefault(picture, []).append(str(path))
             else:
-                deep[row] = picture
+                paged += [f"{path}, which has {picture.pages}"] * (picture.pages > 1)
+                yield picture
     if failed:
-        causes = "; ".join(f"{', '.join(names)} ({cause})" for cause, names in failed.items())
+        causes = "; ".join(
+            f"{', '.join(names[:NAMED] + ['...'] * (len(names) > NAMED))} ({cause})"
+            for cause, names in failed.items()
+        )
         raise OSError(f"cannot read {causes}: replace or remove each")
     if paged:
         print(
             f"note: only the first page is read of {len(paged)} file(s), such as {paged[0]} pages"
         )
-    return images, deep, list(max(natives, key=natives.__getitem__, default=()))
 
 
-def fit_pictures(pictures: Sequence[Picture]) -> White:
-    limits = [picture.limits for picture in pictures if picture.limits]
-    return fit_white(limits, all(picture.whole for picture in pictures)) if limits else 0
+class Stored(NamedTuple):
+    path: Path
+    offset: int
+    depth: int  # its channels in the file
+    limits: Limits | None
+    whole: bool
 
 
-def fill_in(
-    images: np.ndarray, deep: dict[int, Picture], paths: Sequence[Path], white: White
-) -> None:
-    """Scale the deep pictures into their rows of images. With no scale, each takes its own."""
-    for row, picture in deep.items():
-        images[row] = to_bytes(picture.pixels, white or fit_pictures([picture]))
-    if deep and white:
-        note_misfits({paths[row]: p.limits for row, p in deep.items() if p.limits}, white)
-    elif deep:
-        print(
-            f"note: the run learnt from 8-bit images, so {len(deep)} deeper are each scaled alone"
+class Spool:
+    """Decoded images that wait in a nameless file, and so take no RAM. Indexed like an array."""
+
+    def __init__(
+        self, paths: Sequence[Path], size: int, channels: int, folder: Path | None = None
+    ) -> None:
+        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.size, self.channels, self.items = size, channels, list[Stored]()
+        self.white: White = 0
+        natives = Counter[tuple[int, int]]()
+        for row, picture in enumerate(decode_each(paths, size, channels)):
+            depth = picture.pixels.shape[2]
+            self.items.append(
+                Stored(paths[row], self.file.tell(), depth, picture.limits, picture.whole)
+            )
+            self.file.write(picture.pixels.tobytes())
+            natives[picture.native] += 1
+        self.native_size = list(max(natives, key=natives.__getitem__, default=()))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.items), self.size, self.size, self.channels
+
+    def subset(self, rows: Iterable[int]) -> "Spool":
+        part = copy.copy(self)
+        part.items = [self.items[row] for row in rows]
+        return part
+
+    def fit_white(self) -> White:
+        deep = [item for item in self.items if item.limits]
+        limits = [item.limits for item in deep if item.limits]
+        return fit_white(limits, all(item.whole for item in deep)) if deep else 0
+
+    def scale(self, white: White) -> None:
+        """Set the scale of the deep images. With 0, each takes its own."""
+        self.white, deep = white, {item.path: item.limits for item in self.items if item.limits}
+        if deep and white:
+            note_misfits(deep, white)
+        elif deep:
+            print(
+                f"note: the run has 8-bit images, so {len(deep)} deeper ones are each scaled alone"
+            )
+
+    def read(self, item: Stored) -> np.ndarray:
+        pixels = np.empty(
+            (self.size, self.size, item.depth), np.float32 if item.limits else np.uint8
         )
+        self.file.seek(item.offset)
+        self.file.readinto(pixels.data)
+        if item.limits:
+            pixels = to_bytes(pixels, self.white or fit_white([item.limits], item.whole))
+        return np.broadcast_to(pixels, self.shape[1:])
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return map(self.read, self.items)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        items = self.items[rows] if isinstance(rows, slice) else [self.items[row] for row in rows]
+        images = np.empty((len(items), *self.shape[1:]), np.uint8)
+        for image, item in zip(images, items, strict=True):
+            image[:] = self.read(item)
+        return images
 
 
 def read_images(
     paths: Sequence[Path], size: int, channels: int = 3, white: White | None = None
 ) -> tuple[np.ndarray, White]:
     """The images, and the scale of the deep ones. Give a run's "white" to read as it does."""
-    images, deep, _ = decode_all(paths, size, channels)
-    white = fit_pictures(list(deep.values())) if white is None else white
-    fill_in(images, deep, paths, white)
-    return images, white
+    images = Spool(paths, size, channels)
+    with images.file:
+        images.scale(images.fit_white() if white is None else white)
+        return images[:], images.white

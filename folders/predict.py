@@ -6,10 +6,14 @@ from typing import Any
 import torch
 
 import common
-from folders import find_images, read_images
+from folders import find_images
+from folders.pixels import Spool
+from methods import frozen
 from support import storage
 from support.errors import Refusal
 from support.workdir import PREVIOUS, Run
+
+AT_ONCE = 4096  # images in memory
 
 
 def last_model(run: Run) -> tuple[dict[str, Any], str] | None:
@@ -41,11 +45,22 @@ def predict(run: Run, source: Path) -> None:
     if note:
         print(f"note: {note}. run_all.sh finishes the run")
     paths = find_images(source.expanduser().absolute())
-    images, _ = read_images(paths, model["size"], model["channels"], model["white"])
-    ids, confidence = common.classify(model, torch.from_numpy(images).to(run.device))
+    images = Spool(paths, model["size"], model["channels"], run.work)
+    images.scale(model["white"])
+    if "network" in model:
+        scores, strange = frozen.answer(model, images, run.device)
+        unknown = ["true" if flag else "false" for flag in strange.tolist()]
+    else:  # a ResNet18 cannot tell
+        parts = (torch.from_numpy(images[n : n + AT_ONCE]) for n in range(0, len(paths), AT_ONCE))
+        scores = torch.cat(
+            [common.class_probabilities(model, part.to(run.device)) for part in parts]
+        )
+        unknown = [""] * len(paths)
+    confidence, best = scores.max(1)
     rows = [
-        [str(path), model["class_names"][label], f"{p:.4f}"]
-        for path, label, p in zip(paths, ids.tolist(), confidence.tolist(), strict=True)
+        [str(path), model["class_names"][model["classes"][k]], f"{p:.4f}", flag]
+        for path, k, p, flag in zip(paths, best.tolist(), confidence.tolist(), unknown, strict=True)
     ]
-    storage.save(run.work / "predictions.csv", [["path", "label", "confidence"], *rows])
-    print(f"wrote {run.work / 'predictions.csv'}: {len(rows)} image(s)")
+    storage.save(run.work / "predictions.csv", [["path", "label", "confidence", "unknown"], *rows])
+    strangers = f", {unknown.count('true')} of them unlike anything learnt" * ("true" in unknown)
+    print(f"wrote {run.work / 'predictions.csv'}: {len(rows)} image(s){strangers}")

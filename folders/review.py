@@ -2,7 +2,14 @@
 
 from torch import Tensor
 
+from support import storage
 from support.workdir import Run
+
+
+def last_rejected(run: Run) -> set[str]:
+    """The paths that the run's last review list rejected, however that file was edited since."""
+    path = run.work / "rejected.json"
+    return set(storage.load(path)) if path.exists() else set()
 
 
 def suspects(run: Run, task: int, confidence: Tensor, clean: Tensor) -> list[list[str]]:

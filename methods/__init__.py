@@ -17,13 +17,15 @@ PAPER = ""  # the stage's own function
 
 @dataclass(frozen=True)
 class Method:
-    # For each stage that it has: "file.function", and any first arguments after spaces. Stage 02's
-    # takes what dscnl_filter does. The others take (run, task), and read and write its files.
+    # For each stage that it has: "file.function", and any first arguments after spaces.
+    # The function takes (run, task), and reads and writes that task's files.
     stages: dict[int, str]
+    filter: str = PAPER  # in place of dscnl_filter, within the paper's stage 02
     unused: tuple[str, ...] = ()  # settings that mean nothing to it
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)  # by preset
-    pretrained: bool = False  # it starts from pretrained weights, even unasked
+    pretrained: str | None = None  # a timm model that it has in place of the ResNet18
     grows: bool = True  # its head takes the classes of an --append
+    relearns: bool = False  # it takes known classes too, as its stage 02 sees every earlier task
     at_once: bool = False  # it makes one model from all the tasks
     beside: str = ""  # the paper's method whose figures are shown beside its own
 
@@ -31,13 +33,16 @@ class Method:
 def baseline(function: str, lr: float | None = None, at_once: bool = False) -> Method:
     """lr is the rate under the small preset, where validation found better than the preset's."""
     unused, defaults = ("beta", "sampler", "views", "filter"), {"small": {"lr": lr}} if lr else {}
-    return Method({4: f"baselines.{function}"}, unused, defaults, grows=False, at_once=at_once)
+    return Method(
+        {4: f"baselines.{function}"}, PAPER, unused, defaults, grows=False, at_once=at_once
+    )
 
 
 METHODS = {
     "dscnl": Method({2: PAPER, 3: PAPER, 4: PAPER}),
     "plus": Method(
-        {2: "plus.plus_filter", 3: PAPER, 4: "plus.train_task"},
+        {2: PAPER, 3: PAPER, 4: "plus.train_task"},
+        filter="plus.plus_filter",
         unused=("beta",),
         defaults={
             "paper": {"expert_epochs": 16, "expert_lr": 1e-3},
@@ -46,9 +51,11 @@ METHODS = {
         beside="dscnl",
     ),
     "frozen": Method(
-        {2: "plus.plus_filter", 4: "frozen.learn_task"},
+        {2: "frozen.check_task", 4: "frozen.learn_task"},
         unused=("beta", "sampler", "views", "memory"),
-        pretrained=True,
+        defaults={"paper": {"size": 224, "slim": False}, "small": {"size": 112, "slim": False}},
+        pretrained="vit_small_patch14_dinov2.lvd142m",
+        relearns=True,
     ),
     "finetune": baseline("train_task finetune"),
     "si": baseline("train_task si"),
@@ -59,6 +66,7 @@ METHODS = {
     "er-ace": baseline("train_task er-ace", lr=1e-3),
     "joint": baseline("train_jointly", at_once=True),
 }
+FOR_OWN_IMAGES = "frozen"  # the default for a folder or a table
 
 
 def load(entry: str) -> Callable[..., Any]:
@@ -75,7 +83,8 @@ def in_place_of(papers: Callable[..., Any], stage: int, run: "Run") -> Callable[
 
 
 def filter_in_place_of(papers: Callable[..., Any], run: "Run", task: int) -> Callable[..., Any]:
-    """The same for stage 02, where every method treats a lone or rare class alike."""
+    """The same for the filter within stage 02. Any gets help with a lone or rare class."""
     if not run.settings["filter"]:
         return partial(papers, keep_all=True)
-    return partial(load("rare.filter_task"), run, task, in_place_of(papers, 2, run))
+    own = papers if run.method.filter == PAPER else load(run.method.filter)
+    return partial(load("rare.filter_task"), run, task, own)

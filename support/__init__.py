@@ -5,4 +5,4 @@ from pathlib import Path
 __version__ = "0.2.0"
 
 ROOT = Path(__file__).resolve().parent.parent
-INSTALLED = __name__ != "support"  # in the wheel it is dscnl.support
+PACKAGE = __name__.removesuffix("support")  # "dscnl." when installed, and "" in a checkout

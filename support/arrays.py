@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from folders import files, pixels
+from folders import files, scale
 from support.dataset import Dataset, check_classes, fingerprints, hold_out
 from support.errors import Refusal
 from support.storage import md5
@@ -34,6 +34,7 @@ def open_npz(path: Path) -> Iterator[NpzFile]:
 
 def read(path: Path, key: str) -> np.ndarray:
     with open_npz(path) as file:
+        assert file.zip
         needed = file.zip.getinfo(f"{key}.npy").file_size
         try:
             if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
@@ -117,11 +118,11 @@ def read_images(path: Path, key: str) -> np.ndarray:
     return images.astype(np.float16) if images.dtype == bool else images
 
 
-def limits(images: np.ndarray) -> list[pixels.Limits]:
-    return [pixels.limits_of(image) for image in images]
+def limits(images: np.ndarray) -> list[scale.Limits]:
+    return [scale.limits_of(image) for image in images]
 
 
-def load_npz(path: Path, white: pixels.White | None) -> Dataset:
+def load_npz(path: Path, white: scale.White | None) -> Dataset:
     keys = find_keys(path)
     keys = {"train": keys["train"]} | keys  # so a class is spelt as in training
     labels = {split: read_labels(path, keys[split]["labels"]) for split in keys}
@@ -138,12 +139,12 @@ def load_npz(path: Path, white: pixels.White | None) -> Dataset:
             return saved.astype(np.uint8, copy=False)
         if not white:
             train = saved if split == "train" else read_images(path, keys["train"]["images"])
-            white = pixels.fit_white(limits(train), train.dtype.kind != "f")
-        pixels.note_misfits(
+            white = scale.fit_white(limits(train), train.dtype.kind != "f")
+        scale.note_misfits(
             {f"{split} image {n}": own for n, own in enumerate(limits(saved))}, white
         )
         chunks = np.split(saved, range(CHUNK, len(saved), CHUNK))
-        return np.concatenate([pixels.to_bytes(chunk, white) for chunk in chunks])
+        return np.concatenate([scale.to_bytes(chunk, white) for chunk in chunks])
 
     # Train is checked last and written first, so it is read once.
     shapes = [images(split).shape for split in reversed(keys)]

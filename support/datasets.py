@@ -1,5 +1,6 @@
 """Stage 01's inputs: the named sets, and the way to the readers of .npz files and folders."""
 
+import argparse
 import os
 import socket
 import tempfile
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from folders.dataset import load_folder
-from folders.pixels import White
+from folders import tables
+from folders.dataset import load_files
+from folders.scale import White
 from support.arrays import load_npz
 from support.dataset import Dataset
 from support.errors import Refusal
@@ -70,10 +72,9 @@ def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
         choices = ", ".join(flag.removesuffix("mnist") for flag in usable)
         raise Refusal(
             f"{name!r} is {kind if flag else 'neither a known dataset nor a path'}: "
-            f"choose digits, {choices}, or the path of an .npz or a folder"
+            f"choose digits, {choices}, or the path of a folder, a table or an .npz"
         )
-    if size not in MEDMNIST_SIZES:
-        raise Refusal(f"MedMNIST has no {size} px images: choose a --size from {MEDMNIST_SIZES}")
+    size = next((own for own in MEDMNIST_SIZES if own >= size), MEDMNIST_SIZES[-1])  # then resized
     if not (root := data_dir or DEFAULT_ROOT):
         raise Refusal("~/.medmnist cannot be made: name another folder with --data-dir")
 
@@ -93,21 +94,32 @@ def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
     )
 
 
+def is_named(name: str) -> bool:
+    """A set's name comes before a folder's: `blood` is MedMNIST's, and `blood/` is the folder."""
+    return name.lower() == "digits" or bool(name.isalnum() and medmnist_flag(name))
+
+
+def own_files(name: str) -> Path | None:
+    """The path, if this is a folder of images or a table of them."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    table = path.is_file() and path.suffix.lower() in tables.SUFFIXES
+    return path if table or (path.is_dir() and not is_named(name)) else None
+
+
 def load(
-    name: str,
-    data_dir: Path | None,
+    args: argparse.Namespace,
     size: int,
     channels: int = 3,
     white: White | None = None,
     split_by_name: bool = False,
 ) -> Dataset:
-    """A set's name comes before a folder's: `blood` is MedMNIST's, and `blood/` is the folder."""
-    path = Path(os.path.abspath(os.path.expanduser(name)))
-    known = name.lower() == "digits" or (name.isalnum() and medmnist_flag(name))
-    if known and path.is_dir():
+    name, path = args.dataset, Path(os.path.abspath(os.path.expanduser(args.dataset)))
+    if own_files(name):
+        return load_files(path, args.work, size, channels, white, split_by_name)
+    if path.is_dir():
         print(f"note: {name} is a dataset's name. For the folder, type {name}/")
     if name.lower() == "digits":
         return load_digits()
-    if path.is_dir() and not known:
-        return load_folder(path, size, channels, white, split_by_name)
-    return load_npz(path, white) if path.is_file() else load_medmnist(name, data_dir, size)
+    if path.suffix.lower() in (".xls", ".xlsx", ".ods"):
+        raise Refusal(f"{path} is a workbook: save its sheet as CSV UTF-8, and give that")
+    return load_npz(path, white) if path.is_file() else load_medmnist(name, args.data_dir, size)

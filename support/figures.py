@@ -23,8 +23,10 @@ matplotlib.rcParams.update({"text.parse_math": False, "font.size": 9, "font.fami
 CLEAN, NOISY = "#2a78b5", "#d9482b"
 MAX_CLASSES = 24  # drawn in a figure that gives each class a panel, a row or a name
 SHEET_COLUMNS = 20
+TILE_COLUMNS = 8
 
 Row = tuple[str, Tensor, Tensor | None]  # of a sheet: a name, images, and which labels are correct
+Tile = tuple[np.ndarray | None, str, bool]  # an image, its caption, and whether it was kept
 
 
 class Panel(NamedTuple):
@@ -37,10 +39,13 @@ class Panel(NamedTuple):
     mixture: dict[str, list[float]] | None
 
 
+def short(name: str) -> str:
+    return name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}"
+
+
 def caption(label: int, name: str) -> str:
     """With the class's id, since a name may be cut short, or be in a script that has no font."""
-    short = name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}"
-    return name if name == str(label) else f"{label}: {short}"
+    return name if name == str(label) else f"{label}: {short(name)}"
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -70,8 +75,9 @@ def confidence(panels: list[Panel]) -> Figure:
                 density = np.exp(-0.5 * ((x - mean) / std) ** 2) / (std * math.sqrt(2 * math.pi))
                 counts = len(panel.kept) * weight * density * bins[1]
                 axes.plot(x, counts, "k", linewidth=1, label=None if k else "mixture")
-        lowest = float(panel.confidence[panel.kept].min())
-        axes.axvline(lowest, color="k", linestyle=":", label="lowest kept")
+        if panel.kept.any():
+            lowest = float(panel.confidence[panel.kept].min())
+            axes.axvline(lowest, color="k", linestyle=":", label="lowest kept")
     figure.axes[0].legend(frameon=False, fontsize=8)
     figure.supxlabel("the expert's confidence in the given label")
     figure.supylabel("images")
@@ -128,4 +134,28 @@ def sheet(classes: list[Row], title: str) -> Figure:
                 axes.add_patch(Rectangle(corner, size, size, fill=False, color=NOISY, linewidth=2))
     axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
     axes.set_yticks(np.arange(len(classes)) * cell + size / 2, [c[0] for c in classes])
+    return figure
+
+
+def suspects(tiles: list[Tile], title: str) -> Figure:
+    """Each image over its caption. Rejected ones are framed, and a bar marks the cut."""
+    rows = math.ceil(len(tiles) / TILE_COLUMNS)
+    figure = Figure((1.7 * TILE_COLUMNS, 1.75 * rows + 0.5))
+    axes = figure.add_axes((0, 0, 1, 1.75 * rows / figure.get_figheight()))
+    axes.set(xlim=(0, TILE_COLUMNS), ylim=(rows, 0))
+    axes.set_axis_off()
+    axes.set_title(title)
+    for index, (image, text, kept) in enumerate(tiles):
+        top, left = divmod(index, TILE_COLUMNS)
+        if image is not None:
+            extent = (left + 0.19, left + 0.81, top + 0.63, top + 0.03)
+            axes.imshow(image, cmap="gray", vmin=0, vmax=255, extent=extent, aspect="auto")
+        if not kept:
+            axes.add_patch(
+                Rectangle((left + 0.19, top + 0.03), 0.62, 0.6, fill=False, color=NOISY, lw=2)
+            )
+        elif not index or not tiles[index - 1][2]:
+            axes.plot([left + 0.03] * 2, [top + 0.03, top + 0.95], "k", linewidth=3)
+            axes.text(left + 0.07, top + 0.33, "kept from here", rotation=90, va="center", size=7)
+        axes.text(left + 0.5, top + 0.66, text, ha="center", va="top", size=7)
     return figure

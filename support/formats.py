@@ -41,7 +41,7 @@ def upgrade(run: ledger.Ledger) -> None:
             info["steps"][name] = {"inputs": inputs, "dscnl": "0.1.0"} | code
         # Whether a file was edited is unknown. People edit the labels and the mask: keep those.
         for name in ledger.outputs(stage, task):
-            if not name.endswith("images.npy") and (run.work / name).exists():
+            if not name.endswith(ledger.BULK) and (run.work / name).exists():
                 info["last_seen"][name] = storage.md5(run.work / name)
                 if not name.endswith(("/labels.npy", "/clean.npy")):
                     info["written"][name] = info["last_seen"][name]

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from folders import predict, review
+from folders import catalogue, predict, review
+from methods import FOR_OWN_IMAGES, METHODS
 from support import datasets, devices, formats, ledger, lock, options, storage
 from support.dataset import Dataset
 from support.errors import Refusal
@@ -25,6 +26,7 @@ class Intake(NamedTuple):
     data: Dataset  # its labels are the run's class ids
     tasks: list[int]  # that it fills
     entry: dict[str, Any]  # of it in run.json
+    known: list[catalogue.Record] | None = None  # the earlier tasks' images, if it corrects them
 
 
 # ---- The dataset and the settings ----
@@ -32,16 +34,24 @@ class Intake(NamedTuple):
 
 def choose_settings(run: Run, repeat: bool) -> dict[str, Any]:
     device, typed = devices.pick(run.args.device or run.info.get("device")), options.given(run.args)
-    settings = options.complete(
-        typed.get("preset", "paper" if device.type == "cuda" else "small"), typed
-    )
-    if repeat and all(run.settings[name] == typed.get(name, settings.get(name)) for name in typed):
-        # Defaults differ between machines and releases, and a run keeps those that it began with.
-        kept = {n: run.settings[n] for n in settings if n not in run.info["chosen"] | typed}
-        if old := {name: value for name, value in kept.items() if value != settings[name]}:
-            listed = ", ".join(f"{name} {value}" for name, value in old.items())
-            print(f"note: the run keeps its {listed}. --overwrite takes today's defaults")
+    unasked = {"preset": "paper" if device.type == "cuda" else "small"}
+    if datasets.own_files(run.args.dataset):
+        unasked["method"] = FOR_OWN_IMAGES
+    settings = options.complete((unasked | typed)["preset"], unasked | typed)
+    if repeat:  # defaults differ between machines and releases, and a run keeps its own
+        kept = {
+            n: value for n, value in run.settings.items() if n not in run.info["chosen"] | typed
+        }
+        if old := [f"{n} {value}" for n, value in kept.items() if value != settings.get(n, value)]:
+            print(f"note: the run keeps its {', '.join(old[:4])}. --overwrite renews them")
+        if typed.get("pretrained") is True and run.info["chosen"].get("pretrained"):
+            kept["pretrained"] = run.settings["pretrained"]
         settings |= kept
+    elif METHODS[settings["method"]].pretrained:
+        for name in (name for name in typed if name.endswith(("epochs", "lr", "batch_size"))):
+            print(
+                f"note: {settings['method']} trains no network, so {options.flag(name)} does nothing"
+            )
     print(
         "preset {preset}, method {method}, seed {seed}, on".format(**settings),
         devices.describe(device),
@@ -58,7 +68,10 @@ def describe(run: Run, settings: dict[str, Any], data: Dataset, cut: Cut) -> dic
             "more, each in a folder of its own, and one alone can follow by --append"
         )
     order = args.class_order or list(range(classes))
-    sizes = args.tasks or options.default_tasks(classes)
+    sizes = [classes] if data.files and not args.noise else options.default_tasks(classes)
+    sizes = args.tasks or (
+        settings["tasks"] if sum(settings.get("tasks", [])) == classes else sizes
+    )
     if sorted(order) != list(range(classes)):
         raise Refusal(f"--class-order must list each class from 0 to {classes - 1} exactly once")
     if sum(sizes) != classes or min(sizes) < 2:
@@ -91,8 +104,9 @@ def differences(run: Run, new: dict[str, Any]) -> list[str]:
     found = [f"{name} {was[name]}, not {now[name]}" for name in now if was[name] != now[name]]
     source, copy = now["pretrained"], run.work / "pretrained.pt"
     if not found and source and Path(source).is_file() and copy.exists():
-        ours, theirs = storage.load(copy), load_weights(source, new["channels"])
-        if not all(torch.equal(ours[name], theirs[name]) for name in ours):
+        both = storage.load(copy), load_weights(new["settings"], new["channels"])
+        ours, theirs = (weights.get("state", weights) for weights in both)
+        if not all(name in theirs and torch.equal(ours[name], theirs[name]) for name in ours):
             found.append(f"other weights than {source} now has")
     return found or ["other images or labels"] * (
         run.info["dataset"]["md5"] != new["dataset"]["md5"]
@@ -111,7 +125,7 @@ def read_dataset(run: Run, cut: Cut) -> Intake:
     repeat = bool(old) and not args.overwrite
     settings = choose_settings(run, repeat)
     kept = (old["white"], old["dataset"].get("split_by_name", False)) if repeat else ()
-    data = datasets.load(args.dataset, args.data_dir, settings["size"], 3, *kept)
+    data = datasets.load(args, settings["size"], 3, *kept)
     info = describe(run, settings, data, cut)
     check_task(getattr(args, "task", None), len(info["tasks"]))
     if not repeat:
@@ -120,7 +134,7 @@ def read_dataset(run: Run, cut: Cut) -> Intake:
         last = "" if old["appended"] else ", or --overwrite to replace it"
         raise Refusal(
             f"{run.work} holds a run with {'; '.join(changes[:3])}: choose another --work, "
-            f"--append new classes{last}"
+            f"--append the changes{last}"
         )
     return Intake(data, list(range(1, len(info["tasks"]) + 1)), run.info["dataset"])
 
@@ -151,8 +165,7 @@ def save_images(run: Run, task: int, name: str, images: np.ndarray, rows: np.nda
 
 
 def check_disk(run: Run, data: Dataset, tasks: list[int]) -> None:
-    classes = [label for task in tasks for label in run.classes(task)]
-    count = sum(np.isin(labels, classes).sum() for labels in data.labels.values())
+    count = sum(len(catalogue.rows_of(run, t, own)) for t in tasks for own in data.labels.values())
     needed = count * run.settings["size"] ** 2 * run.info["channels"]
     if needed > (free := shutil.disk_usage(run.work).free):
         raise Refusal(
@@ -184,7 +197,7 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
 
     A task that the run already has gets back only its missing files, so corrections stay.
     """
-    data, tasks, entry = intake
+    data, tasks, entry, known = intake
     valid, checksum = run.valid(), storage.digest(noisy.tobytes())
     if entry.setdefault("labels_md5", checksum) != checksum and not run.info["appended"]:
         print("note: stage 01 now draws other labels than it did, so the run is computed again")
@@ -194,8 +207,10 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
     if run.args.run_all:  # images that were deleted on purpose stay deleted
         lost = [task for task in lost if not (run.exists(1, task) or run.info["appended"])]
     for task in (task for task in tasks if task not in new):
-        rows = np.flatnonzero(np.isin(noisy, run.classes(task)))
+        rows = catalogue.rows_of(run, task, noisy)
         review.follow_renames(run, task, [data.path(row) for row in rows])
+    if data.files and len(new) < len(tasks):
+        catalogue.follow_renames(run, catalogue.from_dataset(run, data, tasks, noisy))
     if not new + lost:
         print(f"{run.work} already has {run.args.dataset}")
         yield []
@@ -203,7 +218,7 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
 
     source, more = run.settings["pretrained"], []
     if source and not run.args.append and (new or not (run.work / "pretrained.pt").exists()):
-        storage.save(run.draft("pretrained.pt"), load_weights(source, run.info["channels"]))
+        storage.save(run.draft("pretrained.pt"), load_weights(run.settings, run.info["channels"]))
         more.append("pretrained.pt")
     check_disk(run, data, new + lost)
     yield sorted(new + lost)
@@ -211,6 +226,9 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
     for task in new + lost:  # stage 02 needs something to tell a lone class from
         if len(run.classes(task)) == 1 and run.has(task - 1, "memory.pt"):
             run.save(task, "decoys.npy", run.load(task - 1, "memory.pt")["images"])
+    if data.files and tasks[-1] in new + lost:
+        known = catalogue.load(run, tasks[0] - 1, True) if known is None else known
+        catalogue.save(run, tasks[-1], known + catalogue.from_dataset(run, data, tasks, noisy))
     names = [name for task in lost for name in ledger.outputs(1, task)[::-1]] + more * (not new)
     run.publish([name for name in names if not (run.work / name).exists()])
     if new:

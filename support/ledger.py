@@ -7,6 +7,7 @@
 """
 
 import ast
+import re
 import shutil
 import subprocess
 from contextlib import suppress
@@ -20,12 +21,16 @@ from support import ROOT, __version__, options, storage
 # What each stage may write in a task's folder. A step is finished while the first is there.
 OUTPUTS = {
     1: "labels.npy images.npy true_labels.npy val_images.npy val_labels.npy test_images.npy "
-    "test_labels.npy paths.json decoys.npy",
-    2: "clean.npy expert.pt beliefs.npy confidence.npy history.npy filter.json suspects.csv",
+    "test_labels.npy paths.json decoys.npy catalogue.json corrections.json "
+    "val_features.npy test_features.npy",
+    2: "clean.npy expert.pt beliefs.npy confidence.npy history.npy filter.json suspects.csv "
+    "features.pt",
     3: "memory.pt uncertainty.npy",
     4: "model.pt carried.pt",
 }
-BUILT_ON = "labels.npy clean.npy expert.pt beliefs.npy memory.pt model.pt carried.pt"
+BUILT_ON = "labels.npy corrections.json clean.npy expert.pt beliefs.npy memory.pt model.pt "
+BUILT_ON += "carried.pt features.pt"
+BULK = ("images.npy", "features.npy")  # too large to read at every command, and never edited
 REPORTS = "results.json results_val.json confidence.png suspects.png memory.png accuracy.png "
 REPORTS += "confusion.png task*/predictions.npy"
 
@@ -58,11 +63,14 @@ def logic(path: Path) -> str:
 
 
 def code(stage: int, method: Method) -> str:
-    """A checksum of the stage, common.py, the method's file and those that all methods share."""
-    rows = {entry.partition(".")[0] for row in METHODS.values() for entry in row.stages.values()}
-    others = rows - {method.stages[stage].partition(".")[0]} | {"__init__"}
-    own = [path for path in sorted(ROOT.glob("methods/*.py")) if path.stem not in others]
-    files = [ROOT / options.STAGES[stage], ROOT / "common.py", *own]
+    """A checksum of the stage, common.py, and the files in methods/ that it uses."""
+    entries = [method.stages[stage], *[method.filter, "rare"] * (stage == 2), "muon"]
+    names = [entry.partition(".")[0] for entry in entries if entry]
+    for name in names:  # the list grows as it is read
+        text = logic(ROOT / f"methods/{name}.py")
+        names += sorted({*re.findall(r"methods(?:\.| import )(\w+)", text)} - {*names})
+    files = [ROOT / options.STAGES[stage], ROOT / "common.py"]
+    files += [ROOT / f"methods/{name}.py" for name in names]
     return storage.digest("".join(map(logic, files)).encode())
 
 
@@ -93,17 +101,20 @@ class Ledger:
         return [(1, task) for task in self.tasks] + later
 
     def sources(self, stage: int, task: int) -> list[Step]:
-        """The task's earlier stages and, from stage 03 on, what the task before hands on."""
+        """The task's earlier stages, and what the task before hands on: its memory and model."""
         if self.method.at_once and stage > 1:
             return self.steps()[:-1]
         stages = [1, *self.method.stages]
         own = [(earlier, task) for earlier in stages if earlier < stage]
-        return own + [
-            (carried, task - 1) for carried in stages if 2 < carried <= stage and task > 1
-        ]
+        first = 2 if self.method.relearns else 3
+        return own + [(kept, task - 1) for kept in stages if first <= kept <= stage and task > 1]
 
     def exists(self, stage: int, task: int) -> bool:
         return (self.work / outputs(stage, task)[0]).exists()
+
+    def stands_in(self, source: Step, task: int) -> bool:
+        """Whether an earlier task's model can serve in place of its deleted stage 02."""
+        return source == (2, task - 1) and self.exists(4, task - 1)
 
     def checksum(self, name: str) -> str | None:
         """A file that is gone is as it last was: people delete a finished task's files."""
@@ -146,9 +157,8 @@ class Ledger:
         """
         lacks: dict[Step, str] = {}
         for stage, task in self.steps():
-            gone = [
-                lacks[s] for s in self.sources(stage, task) if s in lacks and not self.exists(*s)
-            ]
+            sources = [s for s in self.sources(stage, task) if not self.stands_in(s, task)]
+            gone = [lacks[s] for s in sources if s in lacks and not self.exists(*s)]
             needed = [f"task{task}/{name}" for name in ["images.npy", "labels.npy"]]
             if gone := gone + [name for name in needed if not (self.work / name).exists()]:
                 lacks[stage, task] = gone[0]
@@ -182,7 +192,7 @@ class Ledger:
     def set_aside(self, name: str) -> None:
         """Keep a copy of a file that is about to go, unless it is just as a stage wrote it."""
         path, draft = self.work / name, self.draft(name)
-        if name.endswith("images.npy") or not path.exists():
+        if name.endswith(BULK) or not path.exists():
             return
         ours = [self.info["written"].get(name), draft.exists() and storage.md5(draft)]
         if (checksum := storage.md5(path)) not in ours:
@@ -196,7 +206,7 @@ class Ledger:
             if draft.exists():
                 path.parent.mkdir(exist_ok=True)
                 draft.replace(path)
-                if not name.endswith("images.npy"):  # too large to read at every command
+                if not name.endswith(BULK):
                     self.info["written"][name] = self.info["last_seen"][name] = storage.md5(path)
             else:
                 path.unlink(missing_ok=True)

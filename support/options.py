@@ -123,16 +123,20 @@ def option(stages: list[int], text: str, **how: Any) -> dict[str, Any]:
 # Settings shape the results, so run.json records them. The first stage listed owns a setting:
 # a new value there outdates that stage and the later ones. Stage 01 takes them all.
 SETTINGS = {
-    "method": option([2, 3, 4], "the paper's, ours, or a baseline (dscnl)", choices=list(METHODS)),
+    "method": option([2, 3, 4], "(dscnl; for a folder or a table, frozen)", choices=list(METHODS)),
     "preset": option([1], "paper with CUDA, else small", choices=list(PRESETS)),
     "seed": option([1], "seed of the noise and the training (0)", type=number(int, 0, 2**32)),
     "size": option([1], "image side in pixels (preset)", type=number(int, 8, 512)),
     "class_order": option([1], "such as 3,0,1,2 (label order)", type=integers),
-    "tasks": option([1], "classes in each task, such as 2,2,3 (pairs)", type=integers),
+    "tasks": option([1], "classes in each task, such as 2,2,3", type=integers),
     "noise_type": option([1], "how labels flip (symmetric)", choices=["symmetric", "pair"]),
     "any_orientation": option([1], 'the images have no "up"', action="store_true"),
     "pretrained": option(
-        [1], f"start from {HUB_WEIGHTS}, or from FILE", nargs="?", const=HUB_WEIGHTS, metavar="FILE"
+        [1],
+        "pretrained weights: a file, or for frozen a timm name",
+        nargs="?",
+        const=True,
+        metavar="FILE",
     ),
     "filter": option([2], "--no-filter keeps all", action=argparse.BooleanOptionalAction),
     "expert_epochs": option([2], "the expert's epochs on all labels (preset)", type=number(int, 1)),
@@ -151,7 +155,7 @@ SETTINGS = {
 CONTROLS = {
     "work": option([1], "working directory (runs/<dataset>-<noise>-<settings>)", type=Path),
     "data_dir": option([1], "folder of the MedMNIST files (~/.medmnist)", type=Path),
-    "append": option([1], "add the dataset's classes to --work as a task", action="store_true"),
+    "append": option([1], "add the dataset to the run in --work", action="store_true"),
     "overwrite": option([1], "replace the run in the working directory", action="store_true"),
     "device": option([1, 2, 3, 4, 5], "cpu, cuda or cuda:N (CUDA if present)", type=device),
     "task": option([2, 3, 4], "work on this task alone (all)", type=number(int, 1)),
@@ -182,11 +186,12 @@ def given(args: argparse.Namespace) -> dict[str, Any]:
 def complete(preset: str, chosen: dict[str, Any]) -> dict[str, Any]:
     """All the settings, from the preset, the method's row and those that were typed."""
     method = METHODS[chosen.get("method", DEFAULTS["method"])]
-    if method.pretrained or chosen.get("pretrained"):
-        own = PRETRAINED[preset] | {"pretrained": HUB_WEIGHTS}
-    else:
-        own = method.defaults.get(preset, {})
-    return DEFAULTS | PRESETS[preset] | {"preset": preset} | own | chosen
+    source, own = chosen.get("pretrained", method.pretrained), method.defaults.get(preset, {})
+    if source and not method.pretrained:
+        own = PRETRAINED[preset]
+    if source is True:  # --pretrained with no name
+        source = method.pretrained or HUB_WEIGHTS
+    return DEFAULTS | PRESETS[preset] | {"preset": preset} | own | chosen | {"pretrained": source}
 
 
 def check(settings: dict[str, Any], classes: int) -> None:
@@ -256,7 +261,7 @@ def parse(stage: int, description: str | None, argv: list[str] | None = None) ->
         allow_abbrev=False,
     )
     if run_all or stage == 1:
-        parser.add_argument("dataset", help="a MedMNIST set such as blood, digits, .npz or folder")
+        parser.add_argument("dataset", help="blood, digits, a folder, a .csv, an .npz")
         parser.add_argument("noise", type=noise_rate, help="share of labels to corrupt, as 0.3")
     else:
         parser.add_argument("work", type=Path, help="the working directory that stage 01 made")

@@ -1,41 +1,57 @@
-"""Pretrained ResNet18 weights, in our network's layout."""
+"""The weights that --pretrained names, as stage 01 copies them into pretrained.pt."""
 
-import shlex
-import sys
+import logging
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from common import ResNet18
+from methods import METHODS, backbones
 from support import options
 from support.errors import Refusal
 
 
-def load_weights(source: str, channels: int) -> dict[str, Tensor]:
-    """A ResNet18 in torchvision's or timm's layout, as the state of our network's body."""
+def read_file(path: str) -> Any:
+    from safetensors.torch import load_file
+
+    if path.endswith(".safetensors"):
+        return load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def load_weights(settings: dict[str, Any], channels: int) -> dict[str, Any]:
+    """A method with a network of its own takes any timm model. The others need a ResNet18."""
+    source, default = settings["pretrained"], METHODS[settings["method"]].pretrained
+    local = Path(source).exists() or Path(source).suffix in (".pth", ".pt", ".safetensors", ".bin")
+    logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)  # a line for each retry
     try:
+        if default and not local:
+            return backbones.describe(source.removeprefix("timm/"), settings["size"])
         if source == options.HUB_WEIGHTS:
             from huggingface_hub import hf_hub_download
 
-            source = hf_hub_download(source, "model.safetensors")
-        if source.endswith(".safetensors"):
-            from safetensors.torch import load_file
-
-            theirs = load_file(source)
-        else:
-            theirs = torch.load(source, map_location="cpu", weights_only=True)
-    except ImportError as error:
-        install = shlex.join(
-            [sys.executable, "-m", "pip", "install", "huggingface_hub", "safetensors"]
-        )
-        raise Refusal(f"these weights need {error.name}: run {install}") from error
+            return as_our_body(
+                read_file(hf_hub_download(source, "model.safetensors")), source, channels
+            )
+        theirs = read_file(source)
+        if default and "cls_token" in theirs:
+            return backbones.describe(default, settings["size"], source)
+        return as_our_body(theirs, source, channels)
+    except (Refusal, MemoryError):
+        raise
     except Exception as error:  # the network's, or a reader's
-        cause = str(error).partition("\n")[0][:120]
+        cause = str(error).partition("\n")[0].partition(". ")[0][:120]
+        kinds = "DINOv2-S or a ResNet18" if default else "a ResNet18"
         raise Refusal(
-            f"cannot load {source} ({cause}): give --pretrained the .safetensors or .pth file "
-            "of a ResNet18"
+            f"cannot load {source} ({cause}): give --pretrained FILE, the .safetensors or .pth of "
+            f"{kinds}, or use --method plus without it, which needs no download"
         ) from error
 
+
+def as_our_body(theirs: Any, source: str, channels: int) -> dict[str, Tensor]:
+    """A ResNet18 in torchvision's or timm's layout, as the state of our network's body."""
     body = ResNet18(1, slim=False).body
     state = body.state_dict()
     ours = {their_name(name): name for name in state if not name.endswith("num_batches_tracked")}

@@ -62,33 +62,18 @@ def show_filter(run: Run, rows: list[dict[str, Any]]) -> None:
             run.load(task, "filter.json")["mixtures"],
         )
         for k, label in enumerate(run.classes(task)):
+            if label not in labels:  # corrections alone have made this class
+                continue
             own, mixture = labels == label, mixtures[k] if mixtures else None
             truth = None if correct is None else correct[own]
             panels.append(
                 figures.Panel(caption(run, label), confidence[own], truth, clean[own], mixture)
             )
-    figures.save(figures.confidence(panels), run.work / "confidence.png")
+    if panels:
+        figures.save(figures.confidence(panels), run.work / "confidence.png")
     print_table(
         "Table 6: the filter", pd.DataFrame(rows).rename(columns=lambda n: n.replace("_", " "))
     )
-
-
-def show_suspects(run: Run, tasks: list[int]) -> None:
-    sheet: list[figures.Row] = []
-    shown = [t for t in tasks if run.has(t, "images.npy", "labels.npy", "confidence.npy")]
-    for task in shown[: figures.MAX_CLASSES]:
-        order = run.load(task, "confidence.npy").argsort(stable=True)
-        images, labels, correct = run.mapped(task), run.labels(task), correct_labels(run, task)
-        for label in run.classes(task):
-            worst = order[labels[order] == label][: figures.SHEET_COLUMNS]
-            truth = None if correct is None else correct[worst]
-            sheet.append((caption(run, label), torch.from_numpy(images[worst.tolist()]), truth))
-    if sheet:
-        title = "The least believed images of each given label, worst first"
-        figures.save(figures.sheet(sheet, title), run.work / "suspects.png")
-        print(f"To review the labels, see suspects.png and each suspects.csv in {run.work}")
-    else:  # it would go on showing images that were deleted
-        (run.work / "suspects.png").unlink(missing_ok=True)
 
 
 def show_memory(run: Run, tasks: list[int], matrix: list[Row], averages: Row) -> None:
@@ -114,16 +99,39 @@ def show_accuracy(run: Run, matrix: list[Row], averages: Row, split: str) -> Non
     print_table(f"Table 3: {split} accuracy", table)
 
 
-def show_classes(
-    run: Run, accuracy: dict[int, float | None], true: Tensor, predicted: Tensor, split: str
-) -> None:
-    from sklearn.metrics import confusion_matrix  # slow to import, and --predict needs none
+def interval(right: int, count: int) -> list[float]:
+    """Wilson's 95% interval, in percent."""
+    from scipy.stats import binomtest  # slow to import, and --predict needs none
 
-    seen = list(accuracy)
-    shares = 100 * confusion_matrix(true.numpy(), predicted.numpy(), labels=seen, normalize="true")
-    names = [caption(run, label) for label in seen]
+    return [100 * float(end) for end in binomtest(right, count).proportion_ci(method="wilson")]
+
+
+def show_classes(
+    run: Run, seen: list[int], true: Tensor, predicted: Tensor, split: str
+) -> dict[str, Any]:
+    from sklearn.metrics import confusion_matrix  # likewise
+
+    counts = confusion_matrix(true.numpy(), predicted.numpy(), labels=seen)
+    names, totals = [caption(run, label) for label in seen], counts.sum(1)
+    shares = 100 * counts / totals.clip(1)[:, None]
     figures.save(figures.confusion(shares, names, split), run.work / "confusion.png")
-    print_table("Each class", pd.DataFrame({"class": names, "accuracy": list(accuracy.values())}))
+    tallies = [
+        *zip(names, counts.diagonal(), totals, strict=True),
+        ("all", counts.trace(), len(true)),
+    ]
+    rows = [
+        [name, f"{right} of {n}", 100 * right / n, "{:.0f} to {:.0f}".format(*interval(right, n))]
+        for name, right, n in tallies
+        if n
+    ]
+    print_table(
+        f"Each class's {split} images",
+        pd.DataFrame(rows, columns=["class", "right", "accuracy", "95% interval"]),
+    )
+    right = int(counts.trace())
+    return {
+        "accuracy": {"right": right, "images": len(true), "interval": interval(right, len(true))}
+    }
 
 
 def paper_figures(run: Run) -> dict[str, float]:
@@ -174,6 +182,14 @@ def finish(run: Run, results: dict[str, Any]) -> None:
         print("This run's data is not the official MedMNIST file.")
     if any(data["held_out"] for data in [run.info["dataset"], *run.info["appended"]]):
         print("Test images were held out of your own, so their labels are no better than those.")
+    if any(
+        data["held_out"] and not data.get("grouped")
+        for data in [run.info["dataset"], *run.info["appended"]]
+    ):
+        print(
+            "The accuracy is optimistic if one patient or slide has images on both sides: "
+            "a table's group column keeps them together."
+        )
     print(f"\nwrote {path}")
     if due := run.due():
         tasks = ", ".join(str(task) for stage, task in due if stage == due[0][0])

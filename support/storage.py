@@ -76,7 +76,8 @@ def save(path: Path, value: Any) -> None:
     elif path.suffix == ".csv":
         buffer.write(as_csv(value))
     else:
-        buffer.write(json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+        indent = 1 if isinstance(value, dict) else None  # a long list is far quicker without
+        buffer.write(json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n")
     with atomic(path) as file:
         file.write(buffer.getbuffer())
 

@@ -17,7 +17,7 @@ import common
 from common import Recipe, ResNet18, Trainer
 from methods import METHODS
 from methods.muon import MuonTrainer
-from support import INSTALLED, ROOT, devices, formats, ledger, lock, options, storage
+from support import PACKAGE, ROOT, devices, formats, ledger, lock, options, storage
 from support.errors import Refusal, one_line_errors
 
 CHUNK = 512  # images read or written at a time
@@ -78,10 +78,12 @@ class Run(ledger.Ledger):
         """labels.npy, checked, because people correct it."""
         labels: Tensor = self.load(task, "labels.npy")
         count = len(self.mapped(task)) if self.has(task, "images.npy") else labels.numel()
-        if labels.shape != (count,) or set(labels.tolist()) != set(self.classes(task)):
+        allowed = self.seen(task) if self.method.relearns else self.classes(task)
+        needed = [] if self.method.relearns else allowed
+        if labels.shape != (count,) or not set(needed) <= set(labels.tolist()) <= set(allowed):
             raise Refusal(
                 f"{self.path(task, 'labels.npy')} must hold {count} labels, one an image, using "
-                f"just {self.classes(task)}: correct it. To leave images out, edit clean.npy"
+                f"just {allowed}: correct it. To leave images out, edit clean.npy"
             )
         return labels.long()
 
@@ -95,7 +97,7 @@ class Run(ledger.Ledger):
         labels, path = self.labels(task), self.path(task, "clean.npy")
         if clean.shape != labels.shape or not (clean == clean.bool()).all():
             raise Refusal(f"{path} must hold {len(labels)} True or False values, one an image")
-        if len(labels[clean.bool()].unique()) < len(labels.unique()):
+        if set(labels[clean.bool()].tolist()) < set(labels.tolist()) and not self.method.relearns:
             raise Refusal(f"{path} leaves a class empty: keep at least one image of each")
         return clean.bool()
 
@@ -119,9 +121,9 @@ class Run(ledger.Ledger):
         trainer = MuonTrainer if self.settings["slim"] else Trainer
         return Recipe(epochs, lr, batch, self.settings["any_orientation"], trainer)
 
-    def network(self, outputs: int, levels: int = 1) -> ResNet18:
+    def network(self, outputs: int) -> ResNet18:
         """A fresh network of the run's kind, on its device."""
-        model = ResNet18(outputs, self.info["channels"], self.settings["slim"], levels)
+        model = ResNet18(outputs, self.info["channels"], self.settings["slim"])
         if self.settings["pretrained"]:
             model.body.load_state_dict(storage.load(self.work / "pretrained.pt"))
         return model.to(self.device)
@@ -149,7 +151,7 @@ class Run(ledger.Ledger):
     def command(self, stage: int) -> str:
         """What to type to run a stage on this directory, in the way that this one was run."""
         script = os.path.relpath(ROOT / options.STAGES[stage])
-        words = ["dscnl", f"{stage:02}"] if INSTALLED else ["python", script]
+        words = ["dscnl", f"{stage:02}"] if PACKAGE else ["python", script]
         return shlex.join([*words, str(self.work)])
 
     def due(self) -> list[ledger.Step]:
@@ -176,7 +178,9 @@ class Run(ledger.Ledger):
         code, tasks = ledger.code(stage, self.method), list[int]()
         for task in (t for s, t in self.steps() if s == stage and self.args.task in (None, t)):
             step = stage, task
-            current = step not in due and not (stage > 2 and tasks)  # each builds on the last
+            current = step not in due and not any(
+                (stage, earlier) in self.sources(*step) for earlier in tasks[-1:]
+            )
             done = current and self.args.run_all and self.record(*step)["code"] == code
             if done or (step in valid and task <= settled):
                 print(f"task {task}: already done")
@@ -190,7 +194,9 @@ class Run(ledger.Ledger):
                     "that file or run stage 01, or undo the change that outdated the task"
                 )
         needs = {source for task in tasks for source in self.sources(stage, task)}
-        if missing := needs - self.finished() - {(stage, task) for task in tasks}:
+        ready = self.finished() | {(stage, task) for task in tasks}
+        ready |= {s for s in valid for task in tasks if self.stands_in(s, task)}
+        if missing := needs - ready:
             source, task = min(missing)
             state = "is out of date" if self.exists(source, task) else "has not run"
             first = options.STAGES[1] if source == 1 else self.command(source)

@@ -1,3 +1,4 @@
+import csv
 import importlib
 import json
 import runpy
@@ -7,28 +8,37 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import options
 import pytest
+import torch
+from PIL import Image
+
+from support import PACKAGE, options
 
 ROOT = Path(__file__).resolve().parent.parent
 QUICK = ["--preset", "small", "--device", "cpu", "--size", "8", "--batch-size", "96"]
 QUICK += ["--expert-batch-size", "96"]
 QUICK += ["--epochs", "4", "--expert-epochs", "2", "--memory", "40"]
+FROZEN = ["--preset", "small", "--size", "8", "--pretrained", "tiny_vit_for_tests"]
+NAMES = ["=1+1", "cost $5 to $^", "c", "d", "e"]
 
 
 def module(stage):
-    return importlib.import_module(options.STAGES[stage].removesuffix(".py"))
+    return importlib.import_module(PACKAGE + options.STAGES[stage].removesuffix(".py"))
 
 
 def stage(number, *words):
     """Run a stage, or an experiment by name, in this process: it saves importing torch again."""
     script = str(ROOT / options.STAGES.get(number, f"experiments/{number}.py"))
     with mock.patch.object(sys, "argv", [script, *map(str, words)]):
-        runpy.run_path(script, run_name="__main__")
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except SystemExit as stop:
+            if stop.code:
+                raise
 
 
-def run_all(*words, last=5, stages=None):
-    for number in stages or range(1, last + 1):
+def run_all(*words, last=5):
+    for number in range(1, last + 1):
         stage(number, "--run-all", *words)
 
 
@@ -59,6 +69,28 @@ def toy_arrays(classes=4):
     return arrays
 
 
+def folder(root, counts, wrong=0):
+    """counts[k] images of class k, and `wrong` more of class 0 among those of the last."""
+    images, labels = colours(60 * len(NAMES), len(NAMES), np.random.default_rng(len(root.name)))
+    for k, count in counts.items():
+        own = images[labels == k]
+        chosen = {f"train/{NAMES[k]}/right{n}": own[n] for n in range(count)}
+        chosen |= {f"test/{NAMES[k]}/{n}": own[-1 - n] for n in range(5)}
+        if k == max(counts):
+            chosen |= {
+                f"train/{NAMES[k]}/wrong{n}": images[labels == 0][-6 - n] for n in range(wrong)
+            }
+        for name, image in chosen.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(root / f"{name}.png")
+    return root
+
+
+def table(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 def results(work, name="results.json"):
     return json.loads((work / name).read_text())
 
@@ -82,6 +114,29 @@ def finished(toy, tmp_path_factory):
     for method, work in runs.items():
         run_all(toy, 0.2, *QUICK, "--method", method, "--work", work)
     return runs
+
+
+@pytest.fixture
+def noisy_colours():
+    """Images of two classes, labels of which a fifth are wrong, and which are correct."""
+    torch.manual_seed(0)
+    images, truth = map(torch.from_numpy, colours(200, 2, np.random.default_rng(0)))
+    correct = torch.rand(200) > 0.2
+    return images, torch.where(correct, truth, 1 - truth), correct
+
+
+@pytest.fixture
+def tiny_timm(monkeypatch):
+    """Every timm name gives one small transformer with seeded weights, and downloads nothing."""
+    import timm
+
+    def create_model(name, pretrained, **more):
+        torch.manual_seed(pretrained)
+        model = timm.models.VisionTransformer(8, 4, embed_dim=8, depth=1, num_heads=1, **more)
+        model.pretrained_cfg = {"mean": [0.5] * 3, "std": [0.25] * 3}
+        return model
+
+    monkeypatch.setattr(timm, "create_model", create_model)
 
 
 @pytest.fixture

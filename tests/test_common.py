@@ -1,9 +1,10 @@
 import pytest
-import sources
 import torch
 import torchvision
 
 import common
+from methods import muon
+from support import pretrained
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -12,7 +13,11 @@ def test_the_full_network_with_torchvisions_weights_is_its_resnet18(tmp_path, ch
     theirs.fc, x = torch.nn.Identity(), torch.rand(4, channels, 64, 64)
     theirs(torch.randn(4, 3, 64, 64))  # gives each batch norm statistics of its own
     torch.save(dict(reversed(theirs.state_dict().items())), tmp_path / "weights.pth")
-    ours.body.load_state_dict(sources.load_weights(str(tmp_path / "weights.pth"), channels))
+    ours.body.load_state_dict(
+        pretrained.load_weights(
+            {"method": "dscnl", "pretrained": str(tmp_path / "weights.pth")}, channels
+        )
+    )
     expected = theirs.eval()((4 * x - 2).expand(-1, 3, -1, -1))
     assert torch.allclose(ours.eval().features(x), expected, atol=1e-3)
 
@@ -39,7 +44,7 @@ def test_batches_are_full_and_draw_each_sample_equally():
 
 
 def test_orthogonalise_evens_out_singular_values():
-    values = torch.linalg.svdvals(common.orthogonalise(torch.diag(torch.tensor([10.0, 3, 1]))))
+    values = torch.linalg.svdvals(muon.orthogonalise(torch.diag(torch.tensor([10.0, 3, 1]))))
     assert values.min() > 0.6 and values.max() < 1.3
 
 
@@ -47,7 +52,7 @@ def test_positions():
     assert common.positions(torch.tensor([7, 2, 7, 0]), [2, 7, 0]).tolist() == [1, 0, 1, 2]
 
 
-@pytest.mark.parametrize("trainer_class", [common.Trainer, common.MuonTrainer])
+@pytest.mark.parametrize("trainer_class", [common.Trainer, muon.MuonTrainer])
 def test_a_diverged_loss_stops_training(trainer_class):
     model = common.ResNet18(2)
     with pytest.raises(FloatingPointError, match="diverged"):

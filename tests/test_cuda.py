@@ -7,6 +7,7 @@ import torch
 from conftest import QUICK, module, run_all, stage
 
 import common
+from methods import muon
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -19,7 +20,7 @@ def test_it_learns_on_cuda_and_the_files_open_on_a_cpu(toy, tmp_path, method):
     assert json.loads((tmp_path / "results.json").read_text())["faa"] > 85
 
 
-@pytest.mark.parametrize("trainer_class", [common.Trainer, common.MuonTrainer])
+@pytest.mark.parametrize("trainer_class", [common.Trainer, muon.MuonTrainer])
 def test_a_training_step_never_waits_for_the_gpu(trainer_class):
     replay, model = module(4), common.ResNet18(2, slim=False).cuda()
     images = torch.randint(256, (16, 64, 64, 3), dtype=torch.uint8, device="cuda")

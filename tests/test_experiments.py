@@ -1,21 +1,26 @@
 """The baselines' defining rules, the ablations, the sweep and the tables."""
 
 import csv
+import json
 import math
 import os
+import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
-import options
 import pytest
 import torch
-from conftest import QUICK, ROOT, files, module, results, run_all, stage, toy_arrays
+from conftest import QUICK, ROOT, files, module, refusal, results, run_all, stage, table, toy_arrays
 from pytest import approx
 from torch import tensor
 
-from experiments import baselines, frozen, tables
+import common
+from experiments import audit, tables
+from experiments.plan import BASELINES
+from methods import baselines
 
 BRIEF = ["--epochs", 1, "--expert-epochs", 1, "--batch-size", 384, "--expert-batch-size", 384]
 
@@ -55,17 +60,10 @@ def test_replay_losses(method, expected):
     assert baselines.replay_loss(method, zeros, tensor([2, 3]), zeros, stored) == approx(expected)
 
 
-def test_the_discriminant_is_the_gaussian_posterior():
-    means, scatter = frozen.class_statistics(tensor([[0.0], [2], [4], [6]]), tensor([0, 0, 1, 1]))
-    assert means.tolist() == [[1], [5]] and scatter == 4
-    weight, bias = frozen.discriminant(means, scatter / 4, 0)
-    assert weight.tolist() == [[1], [5]] and bias.tolist() == [-0.5, -12.5]
-
-
-@pytest.mark.parametrize("method", options.BASELINES)
+@pytest.mark.parametrize("method", BASELINES)
 def test_baselines_learn_and_only_those_that_replay_remember(toy, tmp_path, method):
     words = [toy, 0, *QUICK, "--method", method, "--lr", 3e-3, "--work", tmp_path]
-    run_all(*words, stages=[1, "baselines", 5])
+    run_all(*words)
     old, new = results(tmp_path)["accuracy_matrix"][-1]
     assert new > 60
     if method == "finetune":
@@ -74,6 +72,33 @@ def test_baselines_learn_and_only_those_that_replay_remember(toy, tmp_path, meth
         assert old > 70
     if method == "si":
         assert torch.load(tmp_path / "task2/carried.pt", weights_only=True)["omega"].max() > 0
+
+
+def second_task(method, carried):
+    """A linear model that knew class 0, after a task that calls the same images class 1."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 2))
+    images, before = torch.full((8, 4, 4, 1), 200, dtype=torch.uint8), model[1].weight.clone()
+    carried = carried | {
+        "images": images,
+        "labels": torch.zeros(8).long(),
+        "logits": torch.zeros(8, 2),
+    }
+    baselines.train(method, model, images, torch.ones(8).long(), carried, common.Recipe(1, 0.05, 8))
+    return (model[1].weight - before).norm(), common.probabilities(model, images)[0, 0]
+
+
+def test_sis_penalty_holds_important_weights():
+    free, held = (
+        second_task("si", {"omega": torch.full((34,), omega)})[0] for omega in (0.0, 100.0)
+    )
+    assert held < free / 5
+
+
+def test_agems_projection_spares_the_memory(monkeypatch):
+    projected = second_task("agem", {})[1]
+    monkeypatch.setattr(baselines, "project", lambda gradient, reference: gradient)
+    assert second_task("agem", {})[1] < 0.01 < 0.1 < projected
 
 
 def test_random_sampling_starves_old_classes_and_keeps_images_with_their_labels():
@@ -127,9 +152,7 @@ def test_a_sweep_on_pathmnists_shape_reuses_skips_and_reports(tmp_path, in_proce
 
     stage("tables", out)
     faa = results(swept)["faa"]
-    assert (
-        f"| dscnl | (57.0) | (47.6) | {faa:.1f} (63.7) |" in (out / "tables/tables.md").read_text()
-    )
+    assert f"| dscnl | {faa:.1f} (63.7) |" in (out / "tables/tables.md").read_text()
     with (out / "tables/sampler.csv").open() as file:
         measured = [row for row in csv.DictReader(file) if row["mean"]]
     assert len(measured) == 3 and float(measured[-1]["mean"]) == faa
@@ -151,7 +174,39 @@ def test_a_cell_gives_mean_spread_and_the_papers_figure():
     assert [tables.Cell([5]).text(), tables.Cell([]).text()] == ["5.0", ""]
 
 
-def test_the_docs_show_the_committed_results():
-    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-    made = tables.all_tables(tables.Results(ROOT / "experiments/results/blood-small"))
-    assert made and [table.name for table in made if tables.markdown(table) not in page] == []
+def test_runs_with_equal_settings_are_compared_and_never_merged(finished, tmp_path, capsys):
+    for name in "old/a", "new/a":
+        shutil.copytree(finished["dscnl"], tmp_path / name, ignore=shutil.ignore_patterns("task*"))
+    path = tmp_path / "new/a/results.json"
+    path.write_text(json.dumps(results(path.parent) | {"faa": results(path.parent)["faa"] - 2}))
+    stage("tables", tmp_path / "new", "--against", tmp_path / "old")
+    assert capsys.readouterr().out.endswith("| -2.0 |\n")
+    shutil.move(tmp_path / "new/a", tmp_path / "old/b")
+    assert "same settings and seed" in refusal(capsys, "tables", tmp_path / "old")
+
+
+def test_the_ablations_score_copies(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    work = shutil.copytree(finished["plus"], tmp_path / "run")
+    stage("ablate_plus", work)
+    stage("ablate_filter", work, "--task", 1, "--rows", 1, 2)
+    rows = table(work / "ablation.csv")
+    assert len(rows) == 4 and rows[-1]["test FAA"] == f"{results(work)['faa']:.1f}"
+    assert all(float(row["purity"]) > 80 for row in table(work / "filter-ablation.csv"))
+    assert files(finished["plus"]).items() < files(work).items()
+
+
+def test_the_calibration_error():
+    p = tensor([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.3, 0.7]])
+    assert audit.calibration_error(p, tensor([0, 1, 1, 1])) == approx((0.4 + 0.3) / 2)
+
+
+def test_every_table_in_the_results_comes_from_result_files():
+    page, made = (ROOT / "docs/results.md").read_text(encoding="utf-8"), set()
+    for folder in (ROOT / "experiments/results").iterdir():
+        if any(folder.glob("*/results*.json")):
+            made |= set(map(tables.markdown, tables.all_tables(tables.Results(folder))))
+        for path in folder.rglob("*.csv"):
+            made.add(tables.as_markdown(list(csv.reader(path.read_text("utf-8").splitlines()))))
+    shown = [block.strip() for block in re.findall(r"(?:^\|.*\n)+", page, re.M)]
+    assert len(shown) > 10 and [block for block in shown if block not in made] == []

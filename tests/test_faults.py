@@ -1,17 +1,18 @@
 """Nothing stale, nothing mixed, nothing lost."""
 
 import errno
+import fcntl
 import json
 import os
 import shutil
 
 import numpy as np
 import pytest
-import storage
 import torch
-from conftest import QUICK, files, refusal, run_all, stage
+from conftest import QUICK, ROOT, files, refusal, results, run_all, stage
 
 import common
+from support import __version__, ledger, lock
 
 
 def edit_clean(work, task):
@@ -57,12 +58,61 @@ def test_an_edit_to_an_early_task_outdates_the_later_models(work):
     assert "accuracy_matrix" not in json.loads((work / "results.json").read_text())
 
 
-def test_a_new_setting_is_recorded_and_removes_what_depends_on_it(work, same_run, capsys):
+def test_a_new_setting_outdates_what_depends_on_it_and_removes_no_model(work, same_run, capsys):
+    before = files(work)
     stage(3, work, "--memory", 8)
     assert len(torch.load(work / "task2/memory.pt", weights_only=True)["labels"]) == 8
-    assert not [*work.glob("*/model.pt"), *work.glob("*.png"), *work.glob("results*")]
-    assert (work / "task2/clean.npy").exists()
+    assert files(work)["task2/model.pt"] == before["task2/model.pt"]
+    assert not [*work.glob("*.png"), *work.glob("results*")]
+    stage(5, work)
+    assert "accuracy_matrix" not in results(work)
     assert "memory 8, not 40" in refusal(capsys, 1, "--run-all", *same_run)
+
+
+def test_corrected_labels_outlive_stage_01_and_a_deleted_task(work, same_run):
+    labels = np.load(work / "task2/labels.npy")
+    labels[:3] = 5 - labels[:3]
+    np.save(work / "task2/labels.npy", labels)
+    (work / "pretrained.pt").write_text("mine")
+    before = files(work)
+    stage(1, *same_run)
+    assert files(work) == before
+    shutil.rmtree(work / "task1")
+    run_all(*same_run)
+    for name in "task2/labels.npy", "pretrained.pt", "task1/model.pt":
+        assert files(work)[name] == before[name]
+    assert "faa" in results(work)
+
+
+def test_an_edited_file_is_set_aside_before_it_is_replaced(work):
+    clean = edit_clean(work, 2)
+    stage(2, work, "--task", 2)
+    assert np.array_equal(np.load(*work.glob("task2/clean.edited-*.npy")), clean)
+
+
+def test_an_edited_stage_is_run_again_but_not_for_a_comment(
+    work, same_run, tmp_path, monkeypatch, capsys
+):
+    code, before = tmp_path / "code", results(work)
+    shutil.copytree(ROOT / "methods", code / "methods")
+    for path in [*ROOT.glob("0*.py"), ROOT / "common.py"]:
+        shutil.copy(path, code)
+    monkeypatch.setattr(ledger, "ROOT", code)
+    for line, redone in ("# a thought\n", False), ("VIEWS = 4\n", True):
+        with (code / "03_sample_memory.py").open("a") as file:
+            file.write(line)
+        ledger.logic.cache_clear()
+        run_all(*same_run)
+        assert capsys.readouterr().out.count("already done") == 6 - 2 * redone
+        assert (results(work)["code"] != before["code"]) == redone
+    assert before["dscnl"][0].startswith(__version__) and before["dataset"]["native_size"] == [8, 8]
+
+
+def test_a_command_that_is_printed_is_accepted(toy, tmp_path, capsys):
+    stage(1, toy, 0.2, *QUICK, "--work", tmp_path)
+    stage(2, tmp_path, "--task", 2)
+    assert capsys.readouterr().out.endswith(f" {tmp_path} --task 1\n")
+    assert "first run" in refusal(capsys, 3, tmp_path, "--task", 2)
 
 
 @pytest.mark.parametrize(
@@ -82,8 +132,9 @@ def test_what_cannot_be_recomputed_is_kept(work, same_run, capsys):
     assert "cannot be computed" in refusal(capsys, 2, work, "--task", 1)
     for number in 2, 3, 4, 5:
         stage(number, work)
-    # The sheet of suspects no longer shows the deleted images.
-    assert [name for name, data in files(work).items() if data != before[name]] == ["suspects.png"]
+    # The review no longer shows the deleted images, nor suggests labels for them.
+    changed = {name for name, data in files(work).items() if data != before[name]}
+    assert changed == {"suspects.png", "suspects.csv", "run.json"}
     assert files(work).keys() == before.keys()
 
 
@@ -93,7 +144,7 @@ def test_other_settings_overwrite_only_when_asked(work, toy, capsys):
     assert "--overwrite" in refusal(capsys, 1, *other)
     assert files(work) == before
     stage(1, *other, "--overwrite")
-    assert not [*work.glob("*/*.pt"), *work.glob("*/true_labels.npy")]
+    assert not list(work.glob("*/true_labels.npy"))
     assert files(work / "task2") == {"notes.txt": b"mine"}
 
 
@@ -107,13 +158,13 @@ def test_a_strangers_directory_is_left_alone(toy, tmp_path, capsys, name):
 
 def test_a_second_run_is_turned_away(work, same_run, capsys):
     before = files(work)
-    with storage.lock(work):
+    with lock.hold(work):
         assert "another run" in refusal(capsys, 1, *same_run, "--overwrite")
         assert "another run" in refusal(capsys, 4, work)
     assert files(work) == before
 
 
-@pytest.mark.parametrize(("number", "write"), [(1, 1), (1, 6), (1, 12), (3, 3), (4, 4)])
+@pytest.mark.parametrize(("number", "write"), [(1, 1), (1, 12), (3, 3), (3, 4), (4, 2)])
 def test_a_disk_that_fills_leaves_only_whole_files(
     work, same_run, capsys, monkeypatch, number, write
 ):
@@ -125,7 +176,9 @@ def test_a_disk_that_fills_leaves_only_whole_files(
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
-        assert "free some disk" in refusal(capsys, number, *(same_run if number == 1 else [work]))
+        assert "free some disk" in refusal(
+            capsys, number, *([*same_run, "--overwrite"] if number == 1 else [work])
+        )
     assert all(data == before[name] for name, data in files(work).items() if name != "run.json")
     run_all(*same_run)
     assert files(work) == before
@@ -138,17 +191,19 @@ def test_images_that_will_not_fit_are_refused_first(toy, tmp_path, capsys, monke
     assert not list(tmp_path.glob("task*"))
 
 
-def test_divergence_saves_no_model(work, capsys):
+def test_divergence_changes_nothing(work, capsys):
+    before = files(work)
     assert "lower --lr" in refusal(capsys, 4, work, "--lr", 1e30)
-    assert not list(work.glob("*/model.pt"))
+    assert files(work) == before
 
 
-def test_running_out_of_memory_names_the_option(work, capsys, monkeypatch):
-    def forward(*_):
-        raise torch.OutOfMemoryError
+def test_a_file_system_without_locks_is_used_with_a_note(work, capsys, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(common.ResNet18, "forward", forward)
-    assert "--batch-size" in refusal(capsys, 4, work)
+    monkeypatch.setattr(fcntl, "flock", flock)
+    stage(5, work)
+    assert "has no locks" in capsys.readouterr().out
 
 
 def test_damaged_files_are_named(work, capsys):
@@ -158,3 +213,5 @@ def test_damaged_files_are_named(work, capsys):
     assert "clean.npy is damaged" in refusal(capsys, 3, work)
     np.save(work / "task1/labels.npy", np.load(work / "task1/labels.npy") + 1)
     assert "using just [0, 1]" in refusal(capsys, 2, work)
+    np.save(work / "task2/labels.npy", np.load(work / "task2/labels.npy")[:-1])
+    assert "one an image" in refusal(capsys, 2, work, "--task", 2)

@@ -1,14 +1,21 @@
 """Image folders as people really save them."""
 
+import os
+import re
+import struct
 import unicodedata
+import zlib
+from collections import Counter
 
 import numpy as np
 import pytest
-import sources
+import tifffile
 from PIL import Image
-from storage import Refusal
 
 import folders
+from folders import dataset
+from support import figures, options
+from support.errors import Refusal
 
 GREY = (np.arange(16 * 16).reshape(16, 16)).astype(np.uint8)
 PLAIN = Image.fromarray(GREY)
@@ -25,8 +32,14 @@ def read(*paths, **more):
 
 
 def layout(root):
-    found = folders.find_classes(root)
-    return {split: {name: len(files) for name, files in found[split].items()} for split in found}
+    found = {}
+    for entry in dataset.read_entries(root):
+        found.setdefault(entry.split or "train", Counter())[entry.name] += 1
+    return found
+
+
+def load(root):
+    return dataset.load_files(root, root, 16, 3, None, False)
 
 
 @pytest.mark.parametrize(
@@ -73,14 +86,97 @@ def test_a_dark_16_bit_image_stays_dark_beside_bright_ones_and_later(tmp_path):
     assert images[:, 0, 0, 0].tolist() == [10, 200] and (read(dark, white=white) == 10).all()
 
 
-def test_what_cannot_be_read_is_named(tmp_path):
-    put(tmp_path, "cut.png")
+RAMP = np.linspace(0, 4095, 256).reshape(16, 16).astype("u2")
+
+
+def png_16(path, values):
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 16, 16, 16, 2, 0, 0, 0))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+
+
+def lzw(path, values, tags):
+    Image.fromarray(values).save(path, "TIFF", compression="tiff_lzw", tiffinfo=tags)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda p: tifffile.imwrite(p, 65535 - RAMP * 16, photometric="miniswhite"),
+        lambda p: tifffile.imwrite(p, np.dstack([RAMP] * 3), photometric="rgb"),
+        lambda p: tifffile.imwrite(p, np.stack([RAMP] * 3), photometric="rgb", planarconfig=2),
+        lambda p: tifffile.imwrite(p, np.dstack([RAMP / 4095] * 3).astype("f4"), photometric="rgb"),
+        lambda p: tifffile.imwrite(p, np.where(RAMP, RAMP / 4095, np.nan)),
+        lambda p: tifffile.imwrite(p, RAMP.astype("i2") - 1024),
+        lambda p: tifffile.imwrite(p, np.where(RAMP == 4095, 65535, RAMP)),
+        lambda p: tifffile.imwrite(p, np.rot90(RAMP), extratags=[(274, 3, 1, 6)]),
+        lambda p: lzw(p, RAMP, {}),
+        lambda p: lzw(p, np.rot90(RAMP), {274: 6}),
+        lambda p: png_16(p, np.dstack([RAMP] * 3)),
+        lambda p: PLAIN.save(p, "PNG", icc_profile=bytes(2**21)),
+    ],
+)
+def test_deep_images_run_from_black_to_white(tmp_path, save):
+    save(tmp_path / "a.tif")
+    assert abs(read(tmp_path / "a.tif")[0] - GREY[..., None]).max() <= 2
+
+
+def test_odd_exif_tags_do_not_matter(tmp_path):
+    tags = [(274, 3, 1, b"\6"), (282, 2, 3, b"72")]
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2)
+    exif += b"".join(struct.pack("<HHI4s", *tag) for tag in tags) + bytes(4)
+    Image.fromarray(np.rot90(GREY)).save(tmp_path / "a.jpg", exif=exif, quality=100)
+    assert abs(read(tmp_path / "a.jpg")[0] - GREY[..., None]).max() <= 2
+
+
+@pytest.mark.parametrize("white", [4095, 0])
+def test_an_image_never_depends_on_those_beside_it(tmp_path, white, capsys):
+    tifffile.imwrite(plain := tmp_path / "plain.tif", RAMP)
+    tifffile.imwrite(bright := tmp_path / "bright.tif", np.stack([16 * RAMP] * 2))
+    assert np.array_equal(read(plain, bright, white=white)[0], read(plain, white=white)[0])
+    notes = capsys.readouterr().out
+    assert "bright.tif, which has 2 pages" in notes and ("clipped" if white else "alone") in notes
+
+
+def test_all_that_cannot_be_read_is_named_at_once(tmp_path):
+    put(tmp_path, "cut.png", "good.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:50])
-    Image.fromarray(GREY.astype(np.float32)).save(tmp_path / "float.tif")
     Image.new("1", (10_001, 10_000)).save(tmp_path / "huge.png")
-    for name, cause in ("cut.png", "truncated"), ("float.tif", "16"), ("huge.png", "100,000,000"):
-        with pytest.raises(OSError, match=rf"{name} \(.*{cause}"):
-            read(tmp_path / name)
+    (tmp_path / "empty.png").touch()
+    (tmp_path / "link.png").symlink_to("gone")
+    (tmp_path / "text.png").write_text("<html>")
+    causes = r"cut.png \(.*truncated.*empty.png \(empty.*huge.png \(over 100,000,000"
+    with pytest.raises(OSError, match=causes + r".*link.png \(No such.*text.png \(not PNG"):
+        read(*folders.find_images(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "training_set/cats training_set/dogs test_set/cats",
+        "TrainData/cats TrainData/dogs seg_test/CATS_",
+        "cats/train dogs/train cats/test",
+    ],
+)
+def test_splits_under_their_usual_names(tmp_path, names):
+    put(tmp_path, *(f"{name}/1.png".replace("_/", " /") for name in names.split()))
+    assert layout(tmp_path) == {"train": {"cats": 1, "dogs": 1}, "test": {"cats": 1}}
+
+
+def test_captions_tell_classes_apart():
+    names = [
+        "细胞",
+        "细菌",
+        "a very long name, left eye, of a class",
+        "a very long name, right eye, of a class",
+    ]
+    shown = {figures.caption(*pair).encode("ascii", "replace") for pair in enumerate(names)}
+    assert len(shown) == 4 and max(map(len, shown)) < 30
 
 
 def test_clutter_nesting_accents_and_split_names(tmp_path, capsys):
@@ -88,7 +184,8 @@ def test_clutter_nesting_accents_and_split_names(tmp_path, capsys):
     put(tmp_path, "Train/a/1.png", "Train/a/day 2/1.png", f"Train/{decomposed}/1.png")
     put(tmp_path, "validation/é b/1.png", "Train/a/._1.png", "Train/.DS_Store", "Train/a/Thumbs.db")
     put(tmp_path, "__MACOSX/Train/a/1.png", "Train/.ipynb_checkpoints/1.png")
-    put(tmp_path, "runs/x/run.json", "runs/x/task1/model.pt", "runs/x/memory.png")
+    put(tmp_path, "runs/x/memory.png")
+    (tmp_path / "runs/x/run.json").write_text('{"program": "dscnl"}')
     (tmp_path / "Train/a/loop").symlink_to(tmp_path / "Train/a")
     assert layout(tmp_path) == {"train": {"a": 2, "é b": 1}, "val": {"é b": 1}}
     assert not capsys.readouterr().out
@@ -112,18 +209,42 @@ def test_train_can_be_a_class(tmp_path):
         (["march/a/1.png", "march/b/1.png"], "only wraps"),
         (["train/a/1.png", "train/b/1.png", "unsorted/1.png"], "a split or a class"),
         (["a/1.png", "b/1.png", "test/a/1.png", "test/b/1.png"], "a split or a class"),
+        (["x/a/1.png", "x/b/1.png", "y/a/1.png", "y/B/1.png"], "either level could be"),
         (["train/a/1.png", "test/b/1.png"], "'b' has no training image"),
     ],
 )
 def test_unusable_layouts(tmp_path, names, cause):
     put(tmp_path / "march", *names)
     with pytest.raises((OSError, Refusal), match=cause):
-        sources.load(str(tmp_path / "march"), None, 16)
+        load(tmp_path / "march")
 
 
-def test_a_tenth_of_each_class_is_held_out(tmp_path, capsys):
-    put(tmp_path, *(f"a/{n}.png" for n in range(30)), *(f"b/{n}.png" for n in range(12)), "c/1.png")
-    data = sources.load(str(tmp_path), None, 16)
-    assert np.bincount(data.labels["train"]).tolist() == [27, 11, 1] and len(set(data.paths)) == 39
-    assert np.bincount(data.labels["test"]).tolist() == [3, 1]
-    assert "only as good as" in capsys.readouterr().out
+def test_copies_stay_together_and_one_file_does_not_redraw_the_split(tmp_path, capsys):
+    def save(name, seed):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(np.random.default_rng(seed).integers(256, size=(16, 16), dtype="u1")).save(
+            tmp_path / name
+        )
+
+    def held_out():
+        return {os.path.basename(path) for path, *_ in load(tmp_path).files["test"]}
+
+    for n in range(200):
+        save(f"{'ab'[n % 2]}/{n}.png", n)
+        save(f"{'ab'[n % 2]}/copy of {n}.png", n)
+    before = held_out()
+    assert 20 < len(before) < 60 and before == {
+        f"{c}{n.split()[-1]}" for n in before for c in ["", "copy of "]
+    }
+    save("a/000.png", 1000)
+    (tmp_path / "a/0.png").rename(tmp_path / "b/0.png")
+    assert held_out() - {"000.png"} == before
+    assert re.search("1 image.* two classes: .*copy of 0.png = .*b/0.png", capsys.readouterr().out)
+
+
+def test_folders_that_differ_after_a_dot_have_runs_of_their_own(tmp_path):
+    put(tmp_path, "scans.jan/1.png", "scans.feb/1.png")
+    works = [
+        options.parse(1, None, [str(path), "0"]).work.name for path in sorted(tmp_path.iterdir())
+    ]
+    assert works == ["scans.feb-0", "scans.jan-0"]

@@ -1,9 +1,10 @@
 """The paper's formulas against values worked out by hand, and their invariants."""
 
+import argparse
 import math
+from pathlib import Path
 
 import numpy as np
-import options
 import pytest
 import torch
 from conftest import module
@@ -11,6 +12,8 @@ from pytest import approx
 from torch import tensor
 
 import common
+from methods import plus, rare
+from support import options, workdir
 
 noise, sieve, sampler, replay, scores = map(module, range(1, 6))
 
@@ -55,29 +58,59 @@ def test_clean_counts_allow_for_outsiders_whatever_the_expert_calls_them(outside
     assert sieve.expected_clean_counts(held_out, labels) == approx([900, 1800], rel=0.005)
 
 
-def test_a_class_that_is_never_predicted_is_not_emptied():
+def test_an_expert_that_learnt_nothing_rejects_nothing():
     held_out, labels = blocks(([0.9, 0.1], [9, 1]))
-    assert sieve.expected_clean_counts(held_out, labels) == [900, 20]
+    assert sieve.expected_clean_counts(held_out, labels) == [900, 100]
+    held_out, labels = blocks(([0.9, 0.1], [6, 3]), ([0.1, 0.9], [2, 1]))
+    assert sieve.expected_clean_counts(held_out, labels) == [800, 400]
 
 
-def test_bgmm_finds_both_components():
+def test_bgmm_finds_both_components_and_their_posterior():
     torch.manual_seed(0)
-    confidence = torch.cat([0.4 + 0.02 * torch.randn(300), 0.9 + 0.02 * torch.randn(700)])
-    posterior, mixture = sieve.fit_bgmm(confidence)
-    assert (posterior > 0.5).tolist() == [False] * 300 + [True] * 700
-    assert sorted(mixture["means"]) == approx([0.4, 0.9], abs=0.01)
-    assert sieve.fit_bgmm(tensor([0.5]))[0].tolist() == [1]
+    confidence = torch.cat(
+        [0.4 + 0.1 * torch.randn(3000), 0.8 + 0.05 * torch.randn(7000), tensor([0.65])]
+    )
+    log_odds, mixture = sieve.fit_bgmm(confidence, 0.7)
+    assert mixture["means"] == approx([0.4, 0.8], abs=0.01)
+    assert mixture["stds"] == approx([0.1, 0.05], abs=0.005)
+    assert log_odds[-1] == approx(math.log(7 / 3 * 2) - 9 / 2 + 2.5**2 / 2, abs=0.4)
+    assert (log_odds[confidence.argsort()].diff() >= 0).all()
+    assert sieve.fit_bgmm(tensor([0.5]), 0.5)[0] == math.inf
+
+
+def test_the_posterior_selects_and_not_each_classs_count():
+    torch.manual_seed(0)  # class 0 has 500 clean samples, not the 600 expected, and class 1 has 700
+    counts = [500, 500, 300, 700]
+    centres = tensor([0.1, 0.6, 0.5, 0.9]).repeat_interleave(tensor(counts))
+    confidence, labels = centres + 0.02 * torch.randn(2000), torch.arange(2000) // 1000
+    selected, _ = sieve.select(confidence, labels, [600, 600], 0)
+    assert [int(part.sum()) for part in selected.split(counts)] == [0, 500, 0, 700]
+
+
+def test_the_loop_trains_on_a_growing_selection_until_it_has_the_count(noisy_colours, monkeypatch):
+    images, labels, _ = noisy_colours
+    pools, train = [], sieve.train_expert
+
+    def fit_bgmm(confidence, _):  # whatever the expert thinks, P(clean) falls from 1 to 0 by row
+        return torch.linspace(0.995, 0.005, len(confidence)).double().logit(), {}
+
+    monkeypatch.setattr(sieve, "fit_bgmm", fit_bgmm)
+    monkeypatch.setattr(sieve, "expected_clean_counts", lambda *_: [70, 70])
+    monkeypatch.setattr(sieve, "train_expert", lambda *a: pools.append(len(a[3])) or train(*a))
+    found = sieve.dscnl_filter(images, labels, common.ResNet18, common.Recipe(1, batch_size=384))
+    assert pools == approx([200, 100, 100, 50, 100], abs=3) and len(found.history) == 3
+    assert found.clean.sum() == approx(140, abs=2) and found.clean[:130].all()
 
 
 def test_outsider_loss():
     logits = tensor([[0.5, 0.3, 0.2]]).log()
     # 0.5 x 0.9 + 0.3 x 0.1 + 0.2 / 2
-    assert sieve.outsider_loss(logits, tensor([0])) == approx(-math.log(0.58))
+    assert plus.outsider_loss(logits, tensor([0])) == approx(-math.log(0.58))
 
 
 def test_decoy_cut_stops_where_decoys_outweigh_the_labels():
     labelled = tensor([1, 1, 1, 0, 1, 1, 1, 0, 1, 0]).bool()  # running gain: 1 2 3 1 2 3 4 2 3 1
-    assert sieve.decoy_cut(torch.arange(10.0, 0, -1), labelled, 2) == 3.5
+    assert rare.decoy_cut(torch.arange(10.0, 0, -1), labelled, 2) == 3.5
 
 
 @pytest.mark.parametrize(
@@ -87,7 +120,7 @@ def test_decoy_cut_stops_where_decoys_outweigh_the_labels():
 )
 def test_learning_by_heart_is_a_large_late_fall_in_misses(plateau, final, expected):
     misses = tensor([0.5] * 2 + [plateau] * 3 + [final] * 7)
-    assert sieve.learnt_by_heart(misses, tensor(final)) is expected
+    assert plus.learnt_by_heart(misses, tensor(final)) is expected
 
 
 def test_beliefs_reject_outsiders_and_correct_flips():
@@ -96,7 +129,7 @@ def test_beliefs_reject_outsiders_and_correct_flips():
     labels = torch.where(torch.rand(3000) < 0.05, 1 - truth, truth)
     labels[truth == 2] = torch.randint(2, (1000,))
     probabilities = (8 * torch.eye(3)[truth] + torch.randn(3000, 3)).softmax(1)
-    right = sieve.beliefs_from(probabilities, labels).argmax(1) == truth
+    right = plus.beliefs_from(probabilities, labels).argmax(1) == truth
     assert right.float().mean() > 0.99 and right[labels != truth].float().mean() > 0.98
 
 
@@ -104,7 +137,7 @@ def test_beliefs_keep_a_class_that_pair_noise_makes_look_like_outsiders():
     p, labels = blocks(
         ([0.4, 0.01, 0.59], [7, 3]), ([0.98, 0.01, 0.01], [5, 0]), ([0.01, 0.98, 0.01], [0, 7])
     )
-    assert (sieve.beliefs_from(p, labels).argmax(1) == labels)[labels == 0].float().mean() > 0.98
+    assert (plus.beliefs_from(p, labels).argmax(1) == labels)[labels == 0].float().mean() > 0.98
 
 
 def test_votes_and_ranks():
@@ -138,13 +171,15 @@ def test_memory_is_bounded_balanced_and_true_to_its_sources(seed):
     for task in range(4):
         counts = torch.randint(1, 40, (2,))
         labels = 2 * task + torch.repeat_interleave(counts)
-        images = 100 * labels + torch.arange(len(labels))  # each names its label and its row
+        images = torch.stack([labels, torch.arange(len(labels))], 1).byte().view(-1, 1, 2, 1)
         sizes += counts.tolist()
         quota = capacity // len(sizes)
         memory = sampler.update_memory(memory, images, labels, torch.randperm(len(labels)), quota)
-        assert len(memory["images"].unique()) == len(memory["labels"]) <= capacity
+        assert len(memory["images"].unique(dim=0)) == len(memory["labels"]) <= capacity
         assert memory["labels"].bincount().tolist() == [min(size, quota) for size in sizes]
-        assert torch.equal(memory["images"], 100 * memory["labels"] + memory["rows"])
+        assert memory["images"].view(-1, 2).T.tolist() == [
+            memory[n].tolist() for n in ("labels", "rows")
+        ]
 
 
 def test_lambda_is_the_larger_share():
@@ -169,19 +204,60 @@ def test_a_grown_head_keeps_the_old_answers():
 
 
 def test_relabel_shares_out_the_outsider_belief():
-    targets = replay.relabel(tensor([[0.1, 0.1, 0.8]]), tensor([[0.5, 0.25, 0.25]]))
+    targets = plus.relabel(tensor([[0.1, 0.1, 0.8]]), tensor([[0.5, 0.25, 0.25]]))
     assert targets[0].tolist() == approx([0.4, 0.2, 0.1, 0.1, 0.2])
+
+
+def test_distillation_hands_on_the_previous_ranking_of_old_classes():
+    expected = 4 * (0.75 * math.log(2) + 0.25 * math.log(2))
+    assert plus.distillation_loss(torch.zeros(1, 4), tensor([[2 * math.log(3), 0, 9]])) == approx(
+        expected
+    )
+
+    torch.manual_seed(0)  # no label says anything of the old classes, 0 and 1
+    model, previous = (
+        torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, n)) for n in (4, 3)
+    )
+    previous[1].bias.data = tensor([5.0, 0, 0])
+    images, targets = torch.full((8, 4, 4, 1), 200, dtype=torch.uint8), torch.eye(4)[[2] * 8]
+    plus.balanced_replay(model, previous, images, targets, 0, common.Recipe(1, 0.05, 8))
+    logits = common.predict(model, images)[0]
+    assert logits[0] - logits[1] > 3
+
+
+def test_the_paper_preset_is_what_the_paper_states():
+    stated = {"size": 128, "slim": False, "epochs": 50, "batch_size": 128, "memory": 500}
+    stated |= {"expert_epochs": 5, "expert_lr": 1e-4, "expert_batch_size": 128, "lr": 1e-3}
+    settings = options.complete("paper", {}) | {"any_orientation": True, "pretrained": None}
+    assert stated.items() <= settings.items()
+    run = workdir.Run(
+        argparse.Namespace(work=Path(), device="cpu"), {"settings": settings, "channels": 3}
+    )
+    assert run.recipe().trainer is common.Trainer
+    network = run.network(1000)
+    assert sum(p.numel() for p in network.parameters()) == 11_689_512
+    assert all(p.any() for name, p in network.named_parameters() if name.endswith("weight"))
+
+
+def test_the_warm_up_keeps_its_rate_and_ends_with_fresh_statistics(noisy_colours, monkeypatch):
+    images, labels, _ = noisy_colours
+    rates, expert, update = [], common.ResNet18(2), common.Trainer.update
+    monkeypatch.setattr(common.Trainer, "update", lambda *a: rates.append(a[1]) or update(*a))
+    sieve.train_expert(expert, images, labels, torch.arange(200), common.Recipe(2, 1e-4, 384))
+    assert rates == [1e-4] * 4
+    fresh = common.predict(expert, images)
+    assert torch.allclose(fresh, expert.train()(common.to_float(images)), atol=0.15)
 
 
 def test_clean_overrules_beliefs():
     beliefs = tensor([[0.8, 0.05, 0.15], [0.8, 0.05, 0.15], [0.1, 0.1, 0.8]])
-    obeyed = replay.obey(beliefs, tensor([0, 0, 0]), tensor([True, False, True]))
+    obeyed = plus.obey(beliefs, tensor([0, 0, 0]), tensor([True, False, True]))
     assert obeyed.numpy() == approx(np.array([[0.8, 0.05, 0.15], [0, 0.25, 0.75], [1, 0, 0]]))
 
 
 def test_a_doubted_label_keeps_its_low_weight_until_it_is_marked_clean():
     beliefs = tensor([[0.25, 0, 0], [0.25, 0, 0]])
-    obeyed = replay.obey(beliefs, tensor([0, 0]), tensor([False, True]))
+    obeyed = plus.obey(beliefs, tensor([0, 0]), tensor([False, True]))
     assert obeyed.tolist() == [[0.25, 0, 0], [1, 0, 0]]
 
 

@@ -1,15 +1,21 @@
 """Datasets and options: what is read, and what is refused in one line."""
 
 import json
+import os
+import re
+import socket
 from pathlib import Path
 
 import numpy as np
 import pytest
-import storage
 import torch
 import torchvision.datasets.utils
 from conftest import QUICK, refusal, stage, toy_arrays
 from medmnist import INFO
+
+from support import datasets, storage
+from support.arrays import load_npz
+from support.errors import Refusal
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +29,6 @@ def elsewhere(tmp_path, monkeypatch):
         ("blod 0.3", "neither a known dataset nor a path"),
         ("chest 0.3", "multi-label"),
         ("OrganMNIST3D 0.3", "3D"),
-        ("blood 0.3 --size 32", "28, 64, 128, 224"),
         ("digits 30", "type 0.3, not 30"),
         ("digits 0,4", "type 0.4, not 0,4"),
         ("digits 20%", "type 0.2"),
@@ -58,8 +63,8 @@ def test_bad_arguments_are_refused_before_any_work(capsys, monkeypatch, words, c
         ("train_labels", lambda a: a / 3, "whole numbers"),
         ("train_labels", lambda a: a.astype(object), "plain arrays"),
         ("test_labels", lambda a: a + 1, "no training image"),
-        ("train_images", lambda a: a / 255, "save it as uint8"),
-        ("train_images", lambda a: a.transpose(0, 3, 1, 2), "channels-first"),
+        ("train_images", lambda a: a.reshape(len(a), -1), "as flat"),
+        ("train_labels", lambda a: np.where(a == 0, -1, a.astype(int)), "label -1"),
     ],
 )
 def test_bad_npz_files(capsys, key, change, cause):
@@ -67,6 +72,62 @@ def test_bad_npz_files(capsys, key, change, cause):
     array = arrays.pop(key)
     np.savez("bad.npz", **arrays, **({key: change(array)} if change else {}))
     assert cause in refusal(capsys, 1, "bad.npz", 0.3, *QUICK)
+
+
+def changed(part, change):
+    return lambda arrays: {k: change(a) if k.endswith(part) else a for k, a in arrays.items()}
+
+
+@pytest.mark.parametrize(
+    "save_as",
+    [
+        changed("images", lambda a: (a / 255).astype("f4")),
+        changed("images", lambda a: a.astype("f8")),
+        changed("images", lambda a: a.astype("i8")),
+        changed("images", lambda a: a.astype("u2") * 257),
+        changed("images", lambda a: a.transpose(0, 3, 1, 2)),
+        changed("labels", lambda a: np.eye(4)[a[:, 0]]),
+        changed("labels", lambda a: np.array(["a", "b", "c", "d"])[a]),
+        lambda arrays: {f"{'xy'['label' in k]}_{k.split('_')[0]}": a for k, a in arrays.items()},
+    ],
+)
+def test_arrays_as_people_save_them(save_as):
+    plain = toy_arrays()
+    np.savez("saved.npz", **save_as(plain))
+    data = load_npz(Path("saved.npz"), None)
+    for split in "train", "val", "test":
+        assert np.array_equal(data.images(split), plain[f"{split}_images"])
+        assert np.array_equal(data.labels[split], plain[f"{split}_labels"][:, 0])
+
+
+def test_arrays_with_no_test_split_get_one():
+    np.savez("all.npz", images=toy_arrays()["train_images"], labels=toy_arrays()["train_labels"])
+    data = load_npz(Path("all.npz"), None)
+    assert data.held_out and len(data.images("test")) + len(data.images("train")) == 320
+    assert np.bincount(data.labels["test"]).min() > 1
+
+
+def test_arrays_too_large_for_the_memory_are_refused_with_advice_that_helps(
+    toy, capsys, monkeypatch
+):
+    monkeypatch.setattr(os, "sysconf", lambda name: 100)
+    assert "smaller or fewer images" in refusal(capsys, 1, toy, 0.3, *QUICK)
+
+
+def test_a_stalled_download_ends(monkeypatch):
+    monkeypatch.setattr(datasets, "PATIENCE", 0.2)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(Refusal, match="timed out"),
+    ):
+        datasets.download(f"http://127.0.0.1:{silent.getsockname()[1]}/a", "0", Path("a.npz"))
+    socket.setdefaulttimeout(None)
+
+
+def test_labels_that_nobody_checked_are_not_called_clean(capsys):
+    stage(1, "digits", 0, "--size", 8)
+    assert not re.search("clean|flipped|100", capsys.readouterr().out)
 
 
 def test_a_truncated_npz(toy, capsys):

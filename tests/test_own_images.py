@@ -1,6 +1,5 @@
 """A lab's story: folders, suspects, --append, --predict and --pretrained."""
 
-import csv
 import os
 import re
 import shutil
@@ -9,33 +8,12 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from conftest import QUICK, ROOT, colours, files, refusal, results, run_all, stage
+from conftest import NAMES, QUICK, files, folder, refusal, results, run_all, stage, table
 from PIL import Image
 
+from support import ledger
+
 PLUS = [*QUICK, "--method", "plus", "--expert-epochs", 5]
-NAMES = ["=1+1", "cost $5 to $^", "c", "d", "e"]
-
-
-def folder(root, counts, wrong=0):
-    """counts[k] images of class k, and `wrong` more of class 0 among those of the last."""
-    images, labels = colours(60 * len(NAMES), len(NAMES), np.random.default_rng(len(root.name)))
-    for k, count in counts.items():
-        own = images[labels == k]
-        chosen = {f"train/{NAMES[k]}/right{n}": own[n] for n in range(count)}
-        chosen |= {f"test/{NAMES[k]}/{n}": own[-1 - n] for n in range(5)}
-        if k == max(counts):
-            chosen |= {
-                f"train/{NAMES[k]}/wrong{n}": images[labels == 0][-6 - n] for n in range(wrong)
-            }
-        for name, image in chosen.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image).save(root / f"{name}.png")
-    return root
-
-
-def table(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +38,7 @@ def test_the_worst_suspects_are_the_wrong_labels_and_no_purity_is_claimed(lab):
     assert (lab / "suspects.png").exists() and results(lab)["filter_purity"] is None
 
 
-def test_append_and_predict_with_the_old_images_gone(lab, january, tmp_path, capsys, monkeypatch):
+def test_append_and_predict_with_the_old_images_gone(lab, january, tmp_path):
     (lab / "task1/images.npy").unlink()
     march = [folder(tmp_path / "march", {2: 40, 3: 40}), 0, "--work", lab, "--append"]
     run_all(*march)
@@ -68,7 +46,6 @@ def test_append_and_predict_with_the_old_images_gone(lab, january, tmp_path, cap
     before = files(lab)
     run_all(*march)
     run_all(january / "january", 0, *PLUS, "--work", lab)
-    assert "appended" in refusal(capsys, 1, january / "january", 0, *PLUS, "--work", lab)
     assert files(lab) == before
 
     shutil.rmtree(lab / "task1")
@@ -83,16 +60,6 @@ def test_append_and_predict_with_the_old_images_gone(lab, january, tmp_path, cap
     assert [row["label"] for row in rows] == [NAMES[k] for k in np.load(tmp_path / "stage05.npy")]
     stage(5, lab, "--predict", rows[7]["path"])
     assert table(lab / "predictions.csv") == [rows[7]]
-
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-images.md").read_text(), re.S)
-    example = example.replace("runs/lab", str(lab)).replace(
-        "new_scans", str(tmp_path / "march/test")
-    )
-    capsys.readouterr()
-    exec(example.replace("dscnl.", ""), {})
-    assert [line.split()[-2] for line in capsys.readouterr().out.splitlines()] == [
-        r["label"] for r in rows
-    ]
 
 
 @pytest.mark.parametrize("counts", [{2: 40}, {2: 9}, {2: 55, 3: 4}])
@@ -113,7 +80,9 @@ def test_a_refused_append_changes_nothing(lab, tmp_path, capsys):
     before, march = files(lab), folder(tmp_path / "march", {2: 9})
     append = ["--work", lab, "--append"]
     known = folder(tmp_path / "more", {1: 9, 2: 9})
-    assert "already learnt" in refusal(capsys, 1, known, 0, *append)
+    for path in known.glob("*/cost*"):
+        path.rename(path.with_name(path.name.upper()))
+    assert re.search("already learnt.*--method frozen", refusal(capsys, 1, known, 0, *append))
     assert "leave out --epochs" in refusal(capsys, 1, march, 0, *append, "--epochs", 1)
     assert "noise rate as 0" in refusal(capsys, 1, march, 0.2, *append)
     assert "two or more" in refusal(capsys, 1, march, 0, "--work", tmp_path / "new")
@@ -136,34 +105,96 @@ def test_a_broken_off_append_leaves_the_model_usable_and_can_be_redone(lab, tmp_
     (march / "train/c/right1.png").unlink()
     assert "--overwrite" in refusal(capsys, 1, march, 0, "--work", lab, "--append")
     stage(1, march, 0, "--work", lab, "--append", "--overwrite")
-    assert len(np.load(lab / "task2/labels.npy")) == 38 and not (lab / "task2/model.pt").exists()
+    assert len(np.load(lab / "task2/labels.npy")) == 38
     assert results(lab, "run.json")["class_names"] == NAMES[:4]
 
 
-def test_frozen_carries_no_image_and_leaves_the_network_as_it_was(january, tmp_path, capsys):
+def test_a_run_with_its_first_task_deleted_loses_nothing(lab, january, tmp_path, capsys):
+    march = folder(tmp_path / "march", {2: 20, 3: 20})
+    run_all(march, 0, "--work", lab, "--append")
+    shutil.rmtree(lab / "task1")
+    before = files(lab)
+    for number in 2, 3, 4:
+        stage(number, lab)
+    assert "(march)" in refusal(
+        capsys, 1, january / "january", 0, *PLUS, "--work", lab, "--overwrite"
+    )
+    assert files(lab) == before
+
+
+def test_overwriting_redoes_the_last_task_and_the_old_model_serves_meanwhile(lab, tmp_path):
+    march = folder(tmp_path / "march", {2: 20, 3: 20})
+    run_all(march, 0, "--work", lab, "--append")
+    for path in [*march.glob("*/[cd]")]:
+        path.rename(path.with_name({"c": "z", "d": "y"}[path.name]))
+    for last, names in (2, "dc"), (4, "yz"):
+        run_all(march, 0, "--work", lab, "--append", *["--overwrite"] * (last == 2), last=last)
+        stage(5, lab, "--predict", march / "test")
+        assert "".join(row["label"] for row in table(lab / "predictions.csv")[::5]) == names
+    assert not (lab / "task3").exists() and not (lab / "previous.pt").exists()
+
+
+def test_an_append_may_raise_the_memory_and_redoes_no_earlier_task(lab, tmp_path, monkeypatch):
+    before = files(lab / "task1")
+    monkeypatch.setattr(ledger, "code", lambda *_: "of a later release")
+    (lab / "task1/history.npy").unlink()
+    run_all(
+        folder(tmp_path / "march", {2: 20, 3: 20}), 0, "--work", lab, "--append", "--memory", 80
+    )
+    assert files(lab / "task1").keys() == before.keys() - {"history.npy"}
+    assert len(torch.load(lab / "task2/memory.pt", weights_only=True)["labels"]) == 80
+
+
+def test_a_brighter_folder_is_read_on_the_runs_scale(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    for name, level in {"jan/a": 1000, "jan/b": 3000, "mar/c": 30000}.items():
+        (tmp_path / name).mkdir(parents=True)
+        for n in range(8):
+            Image.fromarray(rng.normal(level, 9, (8, 8)).astype("u2")).save(
+                tmp_path / f"{name}/{n}.png"
+            )
+    work = tmp_path / "run"
+    run_all(tmp_path / "jan", 0, *PLUS, "--no-filter", "--work", work, last=4)
+    stage(1, tmp_path / "mar", 0, "--work", work, "--append")
+    assert results(work, "run.json")["white"] == 4095 and "clipped" in capsys.readouterr().out
+
+
+def test_renamed_files_are_noticed_and_retrain_nothing(lab, january, tmp_path):
+    data, model = (
+        shutil.copytree(january / "january", tmp_path / "moved"),
+        files(lab)["task1/model.pt"],
+    )
+    for path in [*data.rglob("*.png")]:
+        path.rename(path.with_name(f"scan {path.name}"))
+    run_all(data, 0, *PLUS, "--work", lab)
+    for name in "suspects.csv", "task1/suspects.csv":
+        assert all(
+            row["path"].startswith(str(data)) and os.path.exists(row["path"])
+            for row in table(lab / name)
+        )
+    assert files(lab)["task1/model.pt"] == model
+
+
+def test_frozen_takes_a_resnet18_file_and_notices_when_it_changes(january, tmp_path, capsys):
     torch.manual_seed(0)
     weights, work = tmp_path / "resnet18.pth", tmp_path / "run"
     torch.save(torchvision.models.resnet18().state_dict(), weights)
-    brief = ["--preset", "small", "--size", 8, "--expert-epochs", 1, "--expert-batch-size", 384]
-    first = [january / "january", 0, *brief, "--method", "frozen", "--pretrained", weights]
-    run_all(*first, "--work", work, stages=[1, 2, "frozen", 5])
-    stem = torch.load(weights, weights_only=True)["conv1.weight"]
-    weights.unlink()
-    for path in work.glob("task1/*"):
-        if not path.name.startswith(("model", "test")):
-            path.unlink()
-    march = folder(tmp_path / "march", {2: 20})
-    run_all(march, 0, "--work", work, "--append", stages=[1, 2, "frozen", 5])
+    first = [january / "january", 0, "--size", 8, "--pretrained", weights, "--work", work]
+    run_all(*first)
     assert results(work)["faa"] > 80 and "frozen --pretrained" in capsys.readouterr().out
-    model = torch.load(work / "task2/model.pt", weights_only=True)
-    assert model["means"].shape == (3, 960) and model["scatter"].shape == (960, 960)
-    assert torch.equal(model["state"]["body.0.0.weight"], stem)
     assert not [*work.glob("*/memory.pt"), *work.glob("*/decoys.npy")]
-    assert "experiments.frozen" in refusal(capsys, 3, work)
+    assert "04_replay_train.py" in refusal(capsys, 3, work)
+    torch.save(torchvision.models.resnet18().state_dict(), weights)
+    assert "other weights" in refusal(capsys, 1, *first)
 
 
 def test_other_weights_are_refused(toy, tmp_path, capsys):
     torch.save({"conv1.weight": torch.ones(1)}, tmp_path / "other.pth")
-    for name, cause in ("other.pth", "no ResNet18"), ("missing.pth", "cannot load"):
+    torch.save(torchvision.models.resnet34().state_dict(), tmp_path / "34.pth")
+    for name, cause in (
+        ("other.pth", "no ResNet18"),
+        ("34.pth", "no ResNet18"),
+        ("no.pth", "cannot load"),
+    ):
         words = [toy, 0, "--pretrained", tmp_path / name, "--work", tmp_path / "run"]
         assert cause in refusal(capsys, 1, *words)

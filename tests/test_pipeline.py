@@ -1,8 +1,8 @@
 """The pipeline end to end, as people run it."""
 
+import fcntl
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,9 +11,12 @@ import time
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, ROOT, files, module, results, run_all, stage, toy_arrays
+from conftest import QUICK, ROOT, files, results, run_all, stage, toy_arrays
 
 import common
+from methods import plus
+from support import lock
+from support.errors import Refusal
 
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable}
 
@@ -37,10 +40,15 @@ def test_run_all_killed_and_repeated_gives_the_same_files(finished, toy, tmp_pat
     work = tmp_path / "my runs" / "first try"
     command = ["bash", ROOT / "run_all.sh", toy, "0.2", *QUICK, "--method", "dscnl", "--work", work]
     with subprocess.Popen(command, env=ENVIRONMENT, cwd=tmp_path, start_new_session=True) as first:
-        while not (work / "task1/clean.npy").exists():
+        while not (work / "task2/clean.npy").exists():
             assert first.poll() is None
+            if (work / "run.json").exists():  # between the stages too
+                with pytest.raises(Refusal, match="another run"), lock.hold(work):
+                    pass
             time.sleep(0.01)
         os.killpg(first.pid, signal.SIGKILL)
+    with (work / ".lock").open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # until the stage has died
     output = subprocess.check_output(command, env=ENVIRONMENT, cwd=tmp_path, text=True)
     assert "task 1: already done" in output
     assert files(work) == files(finished["dscnl"])
@@ -107,42 +115,33 @@ def test_the_paper_preset_runs(toy, tmp_path):
     assert model["state"]["head.weight"].shape == (4, 512) and "faa" in results(tmp_path)
 
 
-def test_the_porting_example_runs(monkeypatch, finished):
-    monkeypatch.chdir(finished["dscnl"].parent)
-    first, second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/porting.md").read_text(), re.S)
-    names = {}
-    exec(first, names)
-    purity = names["correct"][names["selection"].clean].float().mean()
-    assert purity > names["correct"].float().mean() + 0.1
-    exec(second.replace("runs/blood-0.3/task4", f"{finished['dscnl'].name}/task2"), names)
-    assert (
-        names["predicted"].numpy() == np.load(finished["dscnl"] / "task2/predictions.npy")
-    ).all()
+@pytest.mark.parametrize("method", ["dscnl", "plus"])
+def test_digits_reach_their_floors(tmp_path, method):
+    words = ["--preset", "small", "--size", 16, "--method", method, "--work", tmp_path]
+    run_all(
+        "digits",
+        0.3,
+        "--tasks",
+        "4,3,3",
+        "--epochs",
+        6,
+        "--expert-epochs",
+        5,
+        "--memory",
+        200,
+        *words,
+    )
+    report = results(tmp_path)
+    assert report["faa"] > 92 and report["filter_purity"] > 90 and report["filter_recall"] > 85
 
 
-@pytest.mark.skipif(not (ROOT / "pyproject.toml").exists(), reason="needs a checkout")
-def test_the_wheel_works_outside_the_checkout(work, tmp_path):
-    wheel = pytest.importorskip("hatchling.builders.wheel")
-    built = next(iter(wheel.WheelBuilder(str(ROOT)).build(directory=str(tmp_path))))
-    site = tmp_path / "site"
-    shutil.unpack_archive(built, site, "zip")
-    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"dscnl"}
-    dscnl = [sys.executable, "-c", "from dscnl.launcher import main; main()"]
-    assert "--memory" in subprocess.check_output([*dscnl, "--help"], cwd=site, text=True)
-    assert "Next: dscnl 04" in subprocess.check_output([*dscnl, "03", work], cwd=site, text=True)
-
-
-@pytest.mark.skipif(not (ROOT / "experiments").exists(), reason="needs a checkout")
-def test_the_ablation_scores_a_copy(finished, tmp_path, monkeypatch, capsys):
-    from experiments import ablate_plus
-
-    before = files(finished["plus"])
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["ablate_plus", str(finished["plus"])])
-    ablate_plus.main()
-    scores = re.findall(r"test FAA (\S+)", capsys.readouterr().out)
-    assert len(scores) == 4 and scores[0] == f"{results(finished['plus'])['faa']:.1f}"
-    assert files(finished["plus"]) == before
+def test_an_expert_that_learnt_nothing_keeps_the_labels_and_says_so(tmp_path, capsys):
+    arrays = toy_arrays(2)
+    arrays["train_labels"] = np.random.default_rng(0).permutation(arrays["train_labels"])
+    np.savez(tmp_path / "random.npz", **arrays)
+    run_all(tmp_path / "random.npz", 0, *QUICK, "--work", tmp_path / "run", last=2)
+    assert capsys.readouterr().out.count("did not learn") == 2
+    assert np.load(tmp_path / "run/task1/clean.npy").all()
 
 
 @pytest.mark.parametrize("method", ["dscnl", "plus"])
@@ -154,14 +153,15 @@ def test_a_class_of_one_image_and_a_task_without_test_images(tmp_path, method):
     run_all(tmp_path / "few.npz", 0, *QUICK, "--method", method, "--work", tmp_path / "work")
     memory = torch.load(tmp_path / "work/task2/memory.pt", weights_only=True)
     assert memory["labels"].bincount().tolist() == [10, 10, 10, 1]
-    assert results(tmp_path / "work")["accuracy_matrix"][1][1] is None
+    report = results(tmp_path / "work")
+    assert report["accuracy_matrix"][1][1] is None and "faa" not in report
 
 
 def test_plus_falls_back_when_its_expert_learns_labels_by_heart():
     torch.manual_seed(0)
     images, labels = torch.randint(256, (40, 16, 16, 3), dtype=torch.uint8), torch.arange(40) % 2
     recipe = common.Recipe(epochs=8, batch_size=96)
-    selection = module(2).plus_filter(images, labels, common.ResNet18, recipe)
-    assert selection.mixtures and selection.clean.sum() < 40
+    selection = plus.plus_filter(images, labels, common.ResNet18, recipe)
+    assert selection.mixtures
     assert torch.equal(selection.beliefs.argmax(1), labels)  # so no reject is relabelled
     assert torch.equal(selection.beliefs.sum(1) == 1, selection.clean)

@@ -1,11 +1,14 @@
 """The rules of the game: what a stage may read, and how much the memory may hold."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
-from conftest import files, stage
+from conftest import FROZEN, ROOT, files, results, run_all, stage
+
+from support import options
 
 
 @pytest.mark.parametrize("method", ["dscnl", "plus"])
@@ -48,3 +51,27 @@ def test_the_memory_is_bounded_and_the_model_holds_no_samples(finished, method):
             "turns",
         }
         assert len(model["prior"]) == len(seen)
+
+
+def test_frozen_needs_only_its_own_training_files_and_the_last_features(toy, tiny_timm, tmp_path):
+    whole, bare = tmp_path / "whole", tmp_path / "bare"
+    run_all(toy, 0.2, *FROZEN, "--method", "frozen", "--work", whole)
+    shutil.copytree(whole, bare)
+    needed = {"task1": ["features.pt", "model.pt"], "task2": ["images.npy", "labels.npy"]}
+    for path in bare.glob("task*/*"):
+        if path.name not in needed[path.parent.name]:
+            path.unlink()
+    for number in 2, 4:
+        stage(number, bare, "--task", 2)
+    assert files(bare)["task2/model.pt"] == files(whole)["task2/model.pt"]
+    assert results(whole)["faa"] > 95 and not list(whole.glob("*/memory.pt"))
+
+
+def test_the_root_holds_the_papers_files_alone_and_the_pipeline_needs_no_experiment():
+    names = {path.name for path in ROOT.glob("*.py")} - {"__init__.py"}
+    assert names == {*options.STAGES.values(), "common.py"}
+    for path in (
+        ROOT.glob("*.py"),
+        *(ROOT.glob(f"{name}/*.py") for name in ["methods", "folders", "support"]),
+    ):
+        assert not [p for p in path if re.search(r"(from|import) \S*experiments", p.read_text())]

@@ -1,0 +1,81 @@
+"""The pretrained network that --method frozen never trains, and its features."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import common
+from support.errors import Refusal
+
+BATCH = 32
+LEVELS = 4  # of a ResNet18: ImageNet's last features are about objects, the earlier about texture
+
+# "state", and for a timm model its "name", "mean" and "std". For a ResNet18, "turns" to average.
+Network = dict[str, Any]
+
+
+def create(name: str, size: int, pretrained: bool = False, file: str | None = None) -> Any:
+    import timm  # slow to import
+
+    extra: dict[str, Any] = {"pretrained_cfg_overlay": {"file": file}} if file else {}
+    config = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
+    if config and config.fixed_input_size:
+        extra["img_size"] = size
+    return timm.create_model(name, pretrained, num_classes=0, **extra).eval()
+
+
+def pooled(model: Any, x: Tensor) -> Tensor:
+    """A transformer's class token and mean patch token, or else what the head would read."""
+    maps = model.forward_features(x)
+    if maps.ndim == 3 and getattr(model, "cls_token", None) is not None:
+        return torch.cat([maps[:, 0], maps[:, model.num_prefix_tokens :].mean(1)], dim=1)
+    return torch.as_tensor(model.forward_head(maps, pre_logits=True))
+
+
+def describe(name: str, size: int, file: str | None = None) -> Network:
+    """A timm model's pretrained weights, fitted to this size, with all that using them needs."""
+    model = create(name, size, pretrained=True, file=file)
+    try:
+        with torch.no_grad():
+            pooled(model, torch.zeros(1, 3, size, size))
+    except (RuntimeError, AssertionError) as error:
+        raise Refusal(f"{name} cannot take images of {size} px: give another --size") from error
+    scaling = {key: list(model.pretrained_cfg[key]) for key in ["mean", "std"]}
+    return {"name": name, "state": dict(model.state_dict())} | scaling
+
+
+class Extractor:
+    def __init__(self, network: Network, size: int, channels: int, device: torch.device) -> None:
+        self.network, self.device = network, device
+        if "name" in network:
+            self.model = create(network["name"], size)
+            self.model.load_state_dict(network["state"])
+        else:
+            self.model = common.ResNet18(1, channels, slim=False, levels=LEVELS)
+            self.model.head = nn.Identity()
+            self.model.body.load_state_dict(network["state"])
+        self.model.to(device).eval()
+
+    def batch(self, x: Tensor) -> Tensor:
+        if "name" not in self.network:
+            turns = [self.model(x.rot90(turn, (2, 3))) for turn in range(self.network["turns"])]
+            return torch.stack(turns).mean(0)
+        mean, std = (x.new_tensor(self.network[key])[:, None, None] for key in ["mean", "std"])
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=common.has_bfloat16(x.device)):
+            return pooled(self.model, (x - mean) / std)
+
+    @torch.no_grad()
+    def __call__(self, count: int, read: Any) -> Tensor:
+        """float16 (count, D) on the CPU. read(rows) gives a slice of the uint8 images."""
+        features = torch.empty(0)
+        for start in tqdm(
+            range(0, count, BATCH), "features", leave=False, unit="batch", disable=None
+        ):
+            rows = slice(start, start + BATCH)
+            part = self.batch(common.to_float(torch.as_tensor(read(rows)).to(self.device))).cpu()
+            if not start:
+                features = torch.empty(count, part.shape[1], dtype=torch.float16)
+            features[rows] = part.float().clamp(-6e4, 6e4)
+        return features
