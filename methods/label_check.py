@@ -116,7 +116,7 @@ def calibrate(scores: Tensor, chances: Tensor, fit_bias: bool) -> tuple[float, T
     chances[n, k] is the probability of image n's label, were it of class k.
     """
     sharpness, bias = 10.0, torch.zeros(scores.shape[1])
-    for _ in range(20):  # expectation-maximisation, with one Newton step each time
+    for _ in range(60):  # expectation-maximisation, with one Newton step each time
         p = (sharpness * scores + bias).softmax(1)
         beliefs = F.normalize(p * chances, p=1, eps=1e-30)
         curvature = (p * (scores - (p * scores).sum(1, keepdim=True)) ** 2).sum()

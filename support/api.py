@@ -12,6 +12,7 @@ HOMES = {
     "04_replay_train": "draw_lambda mixup soft_replay_loss soft_replay",
     "common": "Recipe ResNet18 as_images classify",
     "methods.plus": "plus_filter",
+    "methods.muon": "MuonTrainer",
 }
 __all__ = " ".join(HOMES.values()).split()
 

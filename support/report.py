@@ -36,6 +36,7 @@ def print_table(title: str, table: pd.DataFrame) -> None:
 
 def by_task(tasks: list[int], matrix: list[Row], averages: Row, columns: list[str]) -> pd.DataFrame:
     rows = [[task, mean, *row] for task, mean, row in zip(tasks, averages, matrix, strict=True)]
+    rows = [row + [None] * (2 + len(columns) - len(row)) for row in rows]
     return pd.DataFrame(rows, columns=["after task", "mean", *columns])
 
 

@@ -193,9 +193,13 @@ class Run(ledger.Ledger):
                     f"task {task} cannot be computed without {self.work / sealed[step]}: restore "
                     "that file or run stage 01, or undo the change that outdated the task"
                 )
-        needs = {source for task in tasks for source in self.sources(stage, task)}
+        needs = {
+            source
+            for task in tasks
+            for source in self.sources(stage, task)
+            if not (source in valid and self.stands_in(source, task))
+        }
         ready = self.finished() | {(stage, task) for task in tasks}
-        ready |= {s for s in valid for task in tasks if self.stands_in(s, task)}
         if missing := needs - ready:
             source, task = min(missing)
             state = "is out of date" if self.exists(source, task) else "has not run"

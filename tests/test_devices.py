@@ -9,6 +9,7 @@ from fake_cuda import CUDA, FakeCuda
 
 import common
 from methods import plus
+from methods.muon import MuonTrainer
 from support import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
@@ -141,6 +142,8 @@ def test_running_out_of_memory_names_the_option(work, capsys, monkeypatch, gpu):
 def test_a_callers_autocast_does_no_harm(noisy_colours, find_clean):
     images, labels, correct = noisy_colours
     with torch.autocast("cpu", torch.bfloat16):
-        found = find_clean(images, labels, common.ResNet18, common.Recipe(3, batch_size=96))
+        found = find_clean(
+            images, labels, common.ResNet18, common.Recipe(4, batch_size=96, trainer=MuonTrainer)
+        )
         assert common.predict(found.expert, images).dtype == torch.float32
     assert found.confidence.isfinite().all() and (found.clean == correct).float().mean() > 0.9

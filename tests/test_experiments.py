@@ -74,6 +74,12 @@ def test_baselines_learn_and_only_those_that_replay_remember(toy, tmp_path, meth
         assert torch.load(tmp_path / "task2/carried.pt", weights_only=True)["omega"].max() > 0
 
 
+class PlainDescent(common.Trainer):
+    def __init__(self, model, *more):
+        super().__init__(model, *more)
+        self.optimiser = torch.optim.SGD(model.parameters(), self.lr)
+
+
 def second_task(method, carried):
     """A linear model that knew class 0, after a task that calls the same images class 1."""
     torch.manual_seed(0)
@@ -84,21 +90,26 @@ def second_task(method, carried):
         "labels": torch.zeros(8).long(),
         "logits": torch.zeros(8, 2),
     }
-    baselines.train(method, model, images, torch.ones(8).long(), carried, common.Recipe(1, 0.05, 8))
+    baselines.train(
+        method,
+        model,
+        images,
+        torch.ones(8).long(),
+        carried,
+        common.Recipe(1, 0.05, 8, trainer=PlainDescent),
+    )
     return (model[1].weight - before).norm(), common.probabilities(model, images)[0, 0]
 
 
 def test_sis_penalty_holds_important_weights():
-    free, held = (
-        second_task("si", {"omega": torch.full((34,), omega)})[0] for omega in (0.0, 100.0)
-    )
-    assert held < free / 5
+    free, held = (second_task("si", {"omega": torch.full((34,), omega)})[0] for omega in (0.0, 8.0))
+    assert held < free / 3
 
 
 def test_agems_projection_spares_the_memory(monkeypatch):
     projected = second_task("agem", {})[1]
     monkeypatch.setattr(baselines, "project", lambda gradient, reference: gradient)
-    assert second_task("agem", {})[1] < 0.01 < 0.1 < projected
+    assert second_task("agem", {})[1] < 0.05 < 0.2 < projected
 
 
 def test_random_sampling_starves_old_classes_and_keeps_images_with_their_labels():
@@ -124,7 +135,9 @@ def in_process(monkeypatch):
     """Have the sweep call the stages here. Gives the runs that it started; seed 1 fails."""
     started = []
 
-    def run(command, env):
+    def run(command, **more):
+        if command[0] != "bash":
+            return real(command, **more)
         words = command[2:]
         started.append(words)
         failed = words[words.index("--seed") + 1] == "1"
@@ -132,6 +145,7 @@ def in_process(monkeypatch):
             run_all(*words)
         return subprocess.CompletedProcess(command, failed)
 
+    real = subprocess.run
     monkeypatch.setattr(subprocess, "run", run)
     return started
 

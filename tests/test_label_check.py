@@ -70,7 +70,7 @@ def test_confidence_is_calibrated_and_strangers_are_unknown():
     features, labels = clusters([1500] * 3, apart=2.0)
     _, _, head = check(features[::2], labels[::2])
     confidence, predicted = label_check.probabilities(head, features[1::2]).max(1)
-    assert confidence.mean() == approx((predicted == labels[1::2]).float().mean(), abs=0.04)
+    assert abs(confidence.mean() - (predicted == labels[1::2]).float().mean()) < 0.04
     assert label_check.unknown(head, features[1::2]).float().mean() < 0.05
     assert label_check.unknown(head, features[1::2] + 4).all()
 

@@ -126,7 +126,7 @@ def test_digits_reach_their_floors(tmp_path, method):
         "--epochs",
         6,
         "--expert-epochs",
-        5,
+        {"dscnl": 5, "plus": 16}[method],
         "--memory",
         200,
         *words,

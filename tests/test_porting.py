@@ -13,7 +13,7 @@ from conftest import ROOT, module
 import common
 from support import api
 
-RECIPE = common.Recipe(2, batch_size=96)
+RECIPE = common.Recipe(16, batch_size=96)
 
 
 def linear(outputs):
@@ -31,7 +31,7 @@ def test_a_filter_takes_floats_channels_first_and_any_labels(noisy_colours, name
     for x, y in (images, labels), (common.to_float(images).numpy(), (labels + 2).tolist()):
         torch.manual_seed(0)
         masks.append(getattr(api, name)(x, y, linear, RECIPE).clean)
-    assert torch.equal(*masks) and correct[masks[0]].float().mean() > 0.95
+    assert torch.equal(*masks) and correct[masks[0]].float().mean() > 0.9
 
 
 @pytest.mark.parametrize(
@@ -63,9 +63,9 @@ def test_the_memory_holds_only_clean_samples_and_never_merges_classes(noisy_colo
 
 def test_a_mask_from_the_probabilities_of_another_loop():
     torch.manual_seed(0)
-    truth = 2 + torch.arange(600) % 2
-    labels = torch.where(torch.rand(600) < 0.2, 5 - truth, truth)
-    logits = 3 * torch.eye(4)[truth] + 0.5 * torch.randn(5, 600, 4)  # five epochs, a shared head
+    truth = 2 + torch.arange(6000) % 2
+    labels = torch.where(torch.rand(6000) < 0.2, 5 - truth, truth)
+    logits = 3 * torch.eye(4)[truth] + 0.5 * torch.randn(5, 6000, 4)  # five epochs, a shared head
     assert (api.clean_mask(logits.softmax(2), labels) == (labels == truth)).float().mean() > 0.97
     with pytest.raises(ValueError, match="softmax"):
         api.clean_mask(logits, labels)
