@@ -4,6 +4,7 @@ Stage 01 saves the whole list as catalogue.json with the last task of each folde
 that it outlasts the earlier tasks' files.
 """
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,7 +60,9 @@ def from_task(run: Run, task: int, with_fingerprints: bool) -> list[Record]:
         labels, images = run.load(task, f"{prefix}labels.npy").tolist(), f"{prefix}images.npy"
         paths = [f"task{task}/{images}[{row}]" for row in range(len(labels))]
         if split == "train" and run.has(task, "paths.json"):
-            paths = run.load(task, "paths.json")
+            # "train_images[7]" alone could be of any appended .npz
+            own = f"task{task}" if task > len(run.settings["tasks"]) else ""
+            paths = [os.path.join(own, path) for path in run.load(task, "paths.json")]
         prints = [None] * len(labels)
         if with_fingerprints and run.has(task, images):
             prints = fingerprints(run.mapped(task, images)).tolist()
@@ -82,6 +85,10 @@ def load(run: Run, last: int, with_fingerprints: bool = False) -> list[Record]:
 
 
 def save(run: Run, task: int, records: list[Record]) -> None:
+    holders = {record.path: record for record in records}
+    for record in records:
+        if holders[record.path] is not record:  # a later image has taken its name
+            record.path += f" (as it was in task {record.task})"
     run.save(
         task, NAME, [[getattr(record, name) for name in Record.__slots__] for record in records]
     )

@@ -4,6 +4,7 @@ It may bring new classes, more images of known classes, and new labels for known
 is known by its path or, where it has moved, by its pixels.
 """
 
+import os
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
@@ -52,13 +53,14 @@ def number_classes(entries: list[Entry], old: list[str]) -> tuple[list[int], lis
     return [found[entry.name] for entry in entries], new
 
 
-def match_by_path(entries: list[Entry], known: list[Record]) -> dict[int, Record]:
-    """The entries that name a known image whose file is unchanged, or gone."""
-    by_path = {record.path: record for record in known}
-    found = {row: by_path.get(str(entry.path)) for row, entry in enumerate(entries)}
-    return {
-        row: r for row, r in found.items() if r and files.stamp(entries[row].path) in ("", r.stamp)
-    }
+def match_by_path(entries: list[Entry], known: list[Record], folder: Path) -> dict[int, Record]:
+    """The entries that name a known image, unless its file has changed and its pixels can tell."""
+    by_path, found = {os.path.join(folder, record.path): record for record in known}, {}
+    for row, entry in enumerate(entries):
+        record = by_path.get(str(entry.path))
+        if record and (files.stamp(entry.path) in ("", record.stamp) or record.fingerprint is None):
+            found[row] = record
+    return found
 
 
 def match_by_pixels(
@@ -94,7 +96,8 @@ def take_word(record: Record, entry: Entry, label: int, rejected: set[str]) -> s
     verdict = verdict_of(entry, said=record.path not in rejected)
     relabelled = label != record.label and (entry.reviewed or label != record.listed)
     record.listed = record.listed if entry.reviewed else label
-    record.path, record.stamp = str(entry.path), files.stamp(entry.path) or record.stamp
+    if stamp := files.stamp(entry.path):
+        record.path, record.stamp = str(entry.path), stamp
     record.group = entry.group or record.group
     if relabelled:
         record.label, record.verdict = label, verdict is not False
@@ -133,7 +136,7 @@ def compare(run: Run, source: Path, task: int) -> Changes:
     """What the source adds to the tasks before this one."""
     entries, known = dataset.read_entries(source), catalogue.load(run, task - 1, True)
     labels, names = number_classes(entries, run.info["class_names"][: len(run.seen(task - 1))])
-    matched = match_by_path(entries, known)
+    matched = match_by_path(entries, known, source.parent)
     unread = [row for row in range(len(entries)) if row not in matched]
     images = Spool(
         [entries[row].path for row in unread], run.settings["size"], run.info["channels"], run.work
@@ -157,7 +160,7 @@ def compare(run: Run, source: Path, task: int) -> Changes:
     fresh = [
         k
         for k, row in enumerate(unread)
-        if row not in matched and verdict_of(entries[row], True) is None
+        if row not in matched and verdict_of(entries[row], True) is not False
     ]
     added, ids = (
         [entries[unread[k]] for k in fresh],

@@ -13,6 +13,7 @@ from support.errors import Refusal
 SUFFIXES = {".csv", ".tsv", ".txt"}
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # rows from the top
+MISSING = {"NA", "N/A", "#N/A", "NaN", "nan"}  # how R, Excel and pandas write an empty cell
 WORDS = dict.fromkeys(["yes", "y", "true", "1", "1.0", "keep"], True)
 WORDS |= dict.fromkeys(["no", "n", "false", "0", "0.0", "drop"], False)
 
@@ -82,6 +83,7 @@ def confidence_in(cell: str) -> float | None:
 def read_table(path: Path) -> list[Entry]:
     entries, blank = dict[Path, Entry](), 0
     for line, row in read_rows(path):
+        row = {name: cell for name, cell in row.items() if cell not in MISSING}
         where, split, kept = f"line {line} of {path}", row.get("split", ""), row.get("kept", "")
         if not row.get("path") or not row.get("label"):
             blank += 1

@@ -43,7 +43,7 @@ def choose_settings(run: Run, repeat: bool) -> dict[str, Any]:
             n: value for n, value in run.settings.items() if n not in run.info["chosen"] | typed
         }
         if old := [f"{n} {value}" for n, value in kept.items() if value != settings.get(n, value)]:
-            print(f"note: the run keeps its {', '.join(old[:4])}, unless --overwrite is given")
+            print(f"note: without --overwrite, the run keeps its {', '.join(old[:4])}")
         if typed.get("pretrained") is True and run.info["chosen"].get("pretrained"):
             kept["pretrained"] = run.settings["pretrained"]
         settings |= kept

@@ -126,6 +126,23 @@ def test_a_folder_brings_moves_new_images_and_classes_and_undoes_no_correction(
     assert (now[str(moved)]["kept"], now[str(moved)]["confidence"]) == ("yes", "1.000000")
 
 
+def test_new_images_under_old_names_can_be_told_apart_in_the_review(lab, tmp_path):
+    data, work = lab
+    shutil.rmtree(data)
+    folder(tmp_path / "feb", {2: 10}).rename(data)
+    run_all(data, 0, "--work", work, "--append")
+    rows = table(work / "suspects.csv")
+    assert len(listed(work)) == len(rows) == 144 + 15
+    earlier = next(row for row in rows if "right3.png (as it was in task 1)" in row["path"])
+    earlier["kept"] = "no"
+    run_all(write_table(tmp_path / "fixed.csv", rows), 0, "--work", work, "--append")
+    ((task, row, _, kept),) = results(work, "task3/corrections.json")
+    assert results(work, "task1/paths.json")[row].endswith("c/right3.png") and (task, kept) == (
+        1,
+        0,
+    )
+
+
 def test_an_edit_to_clean_npy_is_a_persons_word(lab):
     data, work = lab
     np.save(work / "task1/clean.npy", np.ones(124, bool))
@@ -186,7 +203,7 @@ def test_no_group_is_on_both_sides_now_or_later(tmp_path, capsys):
     [
         'path,label,group\na/1.png,é,7\nb 2.png,"x, y",\n',
         "\ufeff Label ;PATH;Group;\r\né;a\\1.png;7;\r\n;;;\r\n\r\nx, y;b 2.png\r\n",
-        "Lab, 2027\n\nnote\tpath\tlabel\tgroup\n\t./a/1.png\té \t7\n\tb 2.png\tx, y\t\n\tc.png\n",
+        "Lab, 2027\n\nnote\tpath\tlabel\tgroup\n\t./a/1.png\té \t7\n\tb 2.png\tx, y\t\n\tc.png\tNA\n",
         "sep=|\npath|label|group\n{}/a/1.png|é|7\nb 2.png|x, y|\na/1.png|é|7",
     ],
 )
