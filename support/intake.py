@@ -49,9 +49,7 @@ def choose_settings(run: Run, repeat: bool) -> dict[str, Any]:
         settings |= kept
     elif METHODS[settings["method"]].pretrained:
         for name in (name for name in typed if name.endswith(("epochs", "lr", "batch_size"))):
-            print(
-                f"note: {settings['method']} trains no network, so {options.flag(name)} does nothing"
-            )
+            print(f"note: {settings['method']} trains no network: {options.flag(name)} is unused")
     print(
         "preset {preset}, method {method}, seed {seed}, on".format(**settings),
         devices.describe(device),

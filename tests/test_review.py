@@ -203,7 +203,7 @@ def test_no_group_is_on_both_sides_now_or_later(tmp_path, capsys):
     [
         'path,label,group\na/1.png,é,7\nb 2.png,"x, y",\n',
         "\ufeff Label ;PATH;Group;\r\né;a\\1.png;7;\r\n;;;\r\n\r\nx, y;b 2.png\r\n",
-        "Lab, 2027\n\nnote\tpath\tlabel\tgroup\n\t./a/1.png\té \t7\n\tb 2.png\tx, y\t\n\tc.png\tNA\n",
+        "Lab, 27\n\nnote\tpath\tlabel\tgroup\n\t./a/1.png\té \t7\n\tb 2.png\tx, y\t\n\tc.png\tNA\n",
         "sep=|\npath|label|group\n{}/a/1.png|é|7\nb 2.png|x, y|\na/1.png|é|7",
     ],
 )
