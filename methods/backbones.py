@@ -63,19 +63,18 @@ class Extractor:
             turns = [self.model(x.rot90(turn, (2, 3))) for turn in range(self.network["turns"])]
             return torch.stack(turns).mean(0)
         mean, std = (x.new_tensor(self.network[key])[:, None, None] for key in ["mean", "std"])
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=common.has_bfloat16(x.device)):
-            return pooled(self.model, (x - mean) / std)
+        return pooled(self.model, (x - mean) / std)
 
     @torch.no_grad()
     def __call__(self, count: int, read: Any) -> Tensor:
         """float16 (count, D) on the CPU. read(rows) gives a slice of the uint8 images."""
-        features = torch.empty(0)
-        for start in tqdm(
-            range(0, count, BATCH), "features", leave=False, unit="batch", disable=None
-        ):
-            rows = slice(start, start + BATCH)
-            part = self.batch(common.to_float(torch.as_tensor(read(rows)).to(self.device))).cpu()
-            if not start:
-                features = torch.empty(count, part.shape[1], dtype=torch.float16)
-            features[rows] = part.float().clamp(-6e4, 6e4)
+        features, starts = torch.empty(0), range(0, count, BATCH)
+        mixed = "name" in self.network and common.has_bfloat16(self.device)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):  # casts weights once
+            for start in tqdm(starts, "features", leave=False, unit="batch", disable=None):
+                rows = slice(start, start + BATCH)
+                part = self.batch(common.to_float(torch.as_tensor(read(rows)).to(self.device)))
+                if not start:
+                    features = torch.empty(count, part.shape[1], dtype=torch.float16)
+                features[rows] = part.float().clamp(-6e4, 6e4).cpu()
         return features

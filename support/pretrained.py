@@ -25,7 +25,7 @@ def load_weights(settings: dict[str, Any], channels: int) -> dict[str, Any]:
     """A method with a network of its own takes any timm model. The others need a ResNet18."""
     source, default = settings["pretrained"], METHODS[settings["method"]].pretrained
     local = Path(source).exists() or Path(source).suffix in (".pth", ".pt", ".safetensors", ".bin")
-    logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)  # a line for each retry
+    logging.disable(logging.WARNING)  # the hub's client would print two lines for each retry
     try:
         if default and not local:
             return backbones.describe(source.removeprefix("timm/"), settings["size"])
