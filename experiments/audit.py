@@ -9,7 +9,6 @@ cleanlab, which reads five-fold logistic regression, at the strength that valida
 """
 
 import argparse
-import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,7 @@ noise = import_module("01_make_noisy")
 LOOK_ALIKE = 0.2  # of the images get the label of the other class that they most look like
 STRENGTHS = [1e-4, 1e-3, 1e-2, 1e-1]  # logistic regression's C
 HEADER = ["labels", "check", "flagged", "F1", "suggestion right", "test accuracy"]
-HEADER += ["calibration error", "seconds"]
+HEADER += ["calibration error"]
 
 Splits = dict[str, tuple[Tensor, Tensor]]  # features and labels
 
@@ -93,29 +92,21 @@ def ours(data: Splits, labels: Tensor, check: bool) -> tuple[Tensor, Tensor, lab
     return beliefs[torch.arange(len(labels)), labels] < label_check.KEEP, beliefs, head
 
 
-def peer(data: Splits, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
-    """Its flags, held-out probabilities, test probabilities, and seconds at the chosen strength."""
+def peer(data: Splits, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Its flags, its held-out probabilities, and the test probabilities without what it flagged."""
     from cleanlab.filter import find_label_issues
 
     scaler, y = StandardScaler().fit(data["train"][0].float()), labels.numpy()
     x = {split: scaler.transform(data[split][0].float()).astype(np.float32) for split in data}
     models = [LogisticRegression(C=strength, max_iter=200) for strength in STRENGTHS]
     model = max(models, key=lambda m: m.fit(x["train"], y).score(x["val"], data["val"][1]))
-    start = time.perf_counter()
     held_out = cross_val_predict(model, x["train"], y, cv=5, method="predict_proba")
     flagged = find_label_issues(y, held_out, n_jobs=1)
     test = model.fit(x["train"][~flagged], y[~flagged]).predict_proba(x["test"])
-    return (
-        torch.tensor(flagged),
-        torch.tensor(held_out),
-        torch.tensor(test),
-        time.perf_counter() - start,
-    )
+    return torch.tensor(flagged), torch.tensor(held_out), torch.tensor(test)
 
 
-def cells(
-    data: Splits, labels: Tensor, flagged: Tensor, scores: Tensor, test: Tensor, seconds: float
-) -> list[str]:
+def cells(data: Splits, labels: Tensor, flagged: Tensor, scores: Tensor, test: Tensor) -> list[str]:
     true, wrong = data["train"][1], data["train"][1] != labels
     right = (scores.scatter(1, labels[:, None], -1).argmax(1) == true)[wrong & flagged]
     return [
@@ -124,7 +115,6 @@ def cells(
         f"{100 * right.float().mean():.1f}" if len(right) else "",
         f"{100 * (test.argmax(1) == data['test'][1]).float().mean():.1f}",
         f"{calibration_error(test, data['test'][1]):.3f}",
-        f"{seconds:.1f}",
     ]
 
 
@@ -146,25 +136,16 @@ def main() -> None:
     shown = [data, embed(args.strangers, args, ["test"])] if args.strangers else []
     rows: list[list[Any]] = [HEADER + ["unknown: own", "unknown: strangers"] * bool(shown)]
     for name in args.labels:
-        labels, title = (
-            labels_named(name, *data["train"], args.seed),
-            Path(name).name.removesuffix(".npz"),
-        )
-        for check in True, False:
-            start = time.perf_counter()
-            flagged, beliefs, head = ours(data, labels, check)
-            seconds, test = (
-                time.perf_counter() - start,
-                label_check.probabilities(head, data["test"][0]),
-            )
+        labels = labels_named(name, *data["train"], args.seed)
+        title = Path(name).name.removesuffix(".npz")
+        for check in "ours", "none":
+            flagged, beliefs, head = ours(data, labels, check == "ours")
+            test = label_check.probabilities(head, data["test"][0])
             unknown = [label_check.unknown(head, own["test"][0]).float().mean() for own in shown]
-            row = cells(data, labels, flagged, beliefs, test, seconds)
-            rows.append(
-                [title, "ours" if check else "none", *row, *(f"{100 * u:.1f}" for u in unknown)]
-            )
-        rows.append(
-            [title, "cleanlab", *cells(data, labels, *peer(data, labels)), *[""] * len(shown)]
-        )
+            row = cells(data, labels, flagged, beliefs, test) + [f"{100 * u:.1f}" for u in unknown]
+            rows.append([title, check, *row])
+        row = cells(data, labels, *peer(data, labels)) + [""] * len(shown)
+        rows.append([title, "cleanlab", *row])
     publish(args.out, rows)
 
 

@@ -51,10 +51,14 @@ def units_of(prints: np.ndarray, groups: list[str]) -> np.ndarray:
     return np.array([first[together[fingerprint]] for fingerprint in prints])
 
 
-def check_groups(sides: list[tuple[str, str]]) -> None:
+def groups_on_both_sides(sides: list[tuple[str, str]]) -> set[str]:
     """sides holds each image's group and split."""
     training = {group for group, split in sides if group and split == "train"}
-    if both := sorted(training & {group for group, split in sides if split != "train"}):
+    return training & {group for group, split in sides if split != "train"}
+
+
+def check_groups(sides: list[tuple[str, str]]) -> None:
+    if both := sorted(groups_on_both_sides(sides)):
         raise Refusal(
             f"the group {both[0]!r} is in training and held out too: give all its rows one split, "
             "or leave the split column out"

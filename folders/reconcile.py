@@ -123,12 +123,14 @@ def choose_splits(
         splits[train] = [
             joined.get(unit, side) for unit, side in zip(units[train], splits[train], strict=True)
         ]
-    theirs = (
-        [(record.group, record.split) for record in known if record.group in set(groups)]
-        if any(groups)
-        else []
-    )
-    dataset.check_groups([*theirs, *zip(groups, splits.tolist(), strict=True)])
+    theirs = [(record.group, record.split) for record in known]
+    if mixed := dataset.groups_on_both_sides(theirs):
+        print(
+            f"note: {len(mixed)} group(s) were split before the run knew of them, so its accuracy "
+            "is optimistic: a new run from the table keeps them together"
+        )
+    sides_now = [*theirs, *zip(groups, splits.tolist(), strict=True)]
+    dataset.check_groups([side for side in sides_now if side[0] not in mixed])
     return splits
 
 
@@ -162,10 +164,8 @@ def compare(run: Run, source: Path, task: int) -> Changes:
         for k, row in enumerate(unread)
         if row not in matched and verdict_of(entries[row], True) is not False
     ]
-    added, ids = (
-        [entries[unread[k]] for k in fresh],
-        np.array([labels[unread[k]] for k in fresh], int),
-    )
+    added = [entries[unread[k]] for k in fresh]
+    ids = np.array([labels[unread[k]] for k in fresh], int)
     splits = choose_splits(added, ids, prints[fresh], known)
     taught = {*ids[splits == "train"].tolist(), *(r.label for r in known if r.split == "train")}
     for label, name in enumerate(names, len(run.seen(task - 1))):
@@ -177,9 +177,8 @@ def compare(run: Run, source: Path, task: int) -> Changes:
         source, added, names, ids, splits, images.subset(np.array(fresh, int)), prints[fresh]
     )
 
-    news = [f"added {len(added)} image(s), of which {sum(splits != 'train')} are held out"] * bool(
-        added
-    )
+    held = sum(splits != "train")
+    news = [f"added {len(added)} image(s), of which {held} are held out"] if added else []
     news += [f"added the class(es) {', '.join(map(repr, names))}"] * bool(names)
     news += [f"{change} {count} known image(s)" for change, count in sorted(counts.items())]
     return Changes(replace(data, held_out=data.held_out and bool(added)), known, corrections, news)

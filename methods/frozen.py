@@ -85,11 +85,8 @@ def carried(run: Run, task: int) -> Bank:
         return load_bank(run, task - 1)[0]
     nothing = torch.empty(0, dtype=torch.int64)
     xx, xy = sums_in(run.load(task - 1, "model.pt")) if task > 1 else (nothing, nothing)
-    return dict.fromkeys(["ids", "labels", "verdicts"], nothing) | {
-        "features": nothing.half(),
-        "xx": xx,
-        "xy": xy,
-    }
+    rows = dict.fromkeys(["ids", "labels", "verdicts"], nothing) | {"features": nothing.half()}
+    return rows | {"xx": xx, "xy": xy}
 
 
 def correct(run: Run, task: int, bank: Bank) -> None:

@@ -104,11 +104,8 @@ def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: R
         misses.append(miss_rate(logits, given))
         return outsider_loss(logits, given)
 
-    expert, everything = (
-        new_expert(classes + 1).to(images.device),
-        torch.arange(len(labels), device=labels.device),
-    )
-    train_on(expert, images, labels, everything, recipe, loss)
+    expert = new_expert(classes + 1).to(images.device)
+    train_on(expert, images, labels, torch.arange(len(labels), device=labels.device), recipe, loss)
     probabilities = common.probabilities(expert, images, recipe.turns)
 
     # Wrong labels learnt by heart hide the decoys. Cross-validation is proof against that.

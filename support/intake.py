@@ -67,9 +67,9 @@ def describe(run: Run, settings: dict[str, Any], data: Dataset, cut: Cut) -> dic
         )
     order = args.class_order or list(range(classes))
     sizes = [classes] if data.files and not args.noise else options.default_tasks(classes)
-    sizes = args.tasks or (
-        settings["tasks"] if sum(settings.get("tasks", [])) == classes else sizes
-    )
+    if sum(settings.get("tasks", [])) == classes:  # as typed, or as the run has them
+        sizes = settings["tasks"]
+    sizes = args.tasks or sizes
     if sorted(order) != list(range(classes)):
         raise Refusal(f"--class-order must list each class from 0 to {classes - 1} exactly once")
     if sum(sizes) != classes or min(sizes) < 2:
@@ -106,9 +106,9 @@ def differences(run: Run, new: dict[str, Any]) -> list[str]:
         ours, theirs = (weights.get("state", weights) for weights in both)
         if not all(name in theirs and torch.equal(ours[name], theirs[name]) for name in ours):
             found.append(f"other weights than {source} now has")
-    return found or ["other images or labels"] * (
-        run.info["dataset"]["md5"] != new["dataset"]["md5"]
-    )
+    if not found and run.info["dataset"]["md5"] != new["dataset"]["md5"]:
+        found.append("other images or labels")
+    return found
 
 
 def read_dataset(run: Run, cut: Cut) -> Intake:

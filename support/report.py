@@ -58,10 +58,8 @@ def show_filter(run: Run, rows: list[dict[str, Any]]) -> None:
     panels = []
     for task in (row["task"] for row in rows[: figures.MAX_CLASSES]):
         labels, clean, correct = run.labels(task), run.clean(task), correct_labels(run, task)
-        confidence, mixtures = (
-            run.load(task, "confidence.npy"),
-            run.load(task, "filter.json")["mixtures"],
-        )
+        confidence = run.load(task, "confidence.npy")
+        mixtures = run.load(task, "filter.json")["mixtures"]
         for k, label in enumerate(run.classes(task)):
             if label not in labels:  # corrections alone have made this class
                 continue

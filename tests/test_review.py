@@ -143,6 +143,16 @@ def test_new_images_under_old_names_can_be_told_apart_in_the_review(lab, tmp_pat
     )
 
 
+def test_a_correction_that_comes_after_the_features_were_deleted_is_named(lab, capsys):
+    _, work = lab
+    rows = table(work / "suspects.csv")
+    rows[0]["kept"] = "yes"
+    (work / "task1/features.pt").unlink()
+    run_all(write_table(work / "fixed.csv", rows), 0, "--work", work, "--append")
+    assert "1 correction(s) cannot reach the model" in capsys.readouterr().out
+    assert results(work)["faa"] == 100
+
+
 def test_an_edit_to_clean_npy_is_a_persons_word(lab):
     data, work = lab
     np.save(work / "task1/clean.npy", np.ones(124, bool))
