@@ -225,6 +225,8 @@ def variant(settings: dict[str, Any], names: Iterable[str] = ABLATIONS) -> str:
     usual = complete(settings["preset"], {"method": settings["method"]})
     classes = len(settings.get("class_order", []))
     usual |= {"class_order": list(range(classes)), "tasks": default_tasks(classes)}
+    if 2 not in METHODS[settings["method"]].stages:  # it has no expert
+        names = [name for name in names if not name.startswith("expert_")]
     departures = {name: settings[name] for name in names if settings[name] != usual.get(name)}
     return " ".join([settings["method"], *spell(departures)])
 
