@@ -103,9 +103,8 @@ def main() -> None:
             torch.manual_seed(run.seed(4, task))
             start = time.perf_counter()
             train(run, task)
-            print(
-                f"task {task}: {len(run.seen(task))} classes in {time.perf_counter() - start:.1f} s"
-            )
+            seconds = time.perf_counter() - start
+            print(f"task {task}: {len(run.seen(task))} classes in {seconds:.1f} s")
 
 
 if __name__ == "__main__":

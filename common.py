@@ -2,7 +2,7 @@
 
 Images travel as uint8 (N, H, W, C) on the training device. Only a batch at a time becomes
 float (B, C, H, W) in [0, 1]. Nothing here knows about files or options, so this file can be
-copied into another project as it is.
+copied into another project as it is. Only a model of --method frozen needs more than this file.
 """
 
 import math

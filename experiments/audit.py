@@ -22,6 +22,7 @@ from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
+from common import of_label
 from experiments.tables import publish
 from methods import METHODS, backbones, label_check
 from support import arrays, datasets, devices, intake, storage
@@ -61,14 +62,12 @@ def embed(name: str, args: argparse.Namespace, splits: list[str]) -> Splits:
     return found
 
 
-def no_images(features: Tensor, classes: int) -> label_check.Sums:
-    return label_check.sums_of(features[:0], torch.empty(0, classes))
-
-
 def labels_named(name: str, features: Tensor, true: Tensor, seed: int) -> Tensor:
     rng, targets = np.random.default_rng(seed), F.one_hot(true).float()
     if name == "look-alike":
-        scores, _ = label_check.Ridge(features, no_images(features, targets.shape[1])).fit(targets)
+        scores, _ = label_check.Ridge(
+            features, label_check.no_sums(features.shape[1], targets.shape[1])
+        ).fit(targets)
         wrong = torch.from_numpy(rng.random(len(true)) < LOOK_ALIKE)
         return torch.where(wrong, (scores - 9 * targets).argmax(1), true)
     if name.endswith(".npz"):
@@ -87,9 +86,9 @@ def calibration_error(probabilities: Tensor, labels: Tensor) -> float:
 def ours(data: Splits, labels: Tensor, check: bool) -> tuple[Tensor, Tensor, label_check.Head]:
     features, certain = data["train"][0], torch.full_like(labels, not check, dtype=torch.bool)
     beliefs, head = label_check.check_labels(
-        features, labels, certain, no_images(features, int(labels.max()) + 1)
+        features, labels, certain, label_check.no_sums(features.shape[1], int(labels.max()) + 1)
     )
-    return beliefs[torch.arange(len(labels)), labels] < label_check.KEEP, beliefs, head
+    return of_label(beliefs, labels) < label_check.KEEP, beliefs, head
 
 
 def peer(data: Splits, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -55,7 +55,7 @@ def judge(bank: Bank, classes: int, check: bool) -> Bank:
     """The bank with a new head, and each image's confidence and likeliest other class."""
     features, labels, used = bank["features"], bank["labels"], bank["verdicts"] != DROPPED
     width = len(bank["xx"]) - 1 if len(bank["xx"]) else features.shape[1]
-    earlier = label_check.sums_of(torch.empty(0, width), torch.empty(0, classes))
+    earlier = label_check.no_sums(width, classes)
     if len(bank["xx"]):
         earlier = Sums(bank["xx"], bank["xy"]).plus(earlier)
     features, certain = features.view(len(labels), width), (bank["verdicts"] == KEPT) | (not check)

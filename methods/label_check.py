@@ -35,6 +35,10 @@ class Sums(NamedTuple):
         return Sums(self.xx + other.xx, wider + other.xy)
 
 
+def no_sums(width: int, classes: int) -> Sums:
+    return sums_of(torch.empty(0, width), torch.empty(0, classes))
+
+
 def sums_of(features: Tensor, targets: Tensor, squares: bool = True) -> Sums:
     width = features.shape[1] + 1
     xx, xy = (torch.zeros(width, n, dtype=torch.float64) for n in (width, targets.shape[1]))
