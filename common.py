@@ -140,10 +140,8 @@ class ResNet18(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         # A fixed scaling: statistics of the dataset would be a look at later tasks.
         x = (4 * x - 2).contiguous(memory_format=torch.channels_last)
-        # On a CPU, bfloat16 pays only in training the standard network.
-        mixed = has_bfloat16(x.device) and (x.is_cuda or (self.training and not self.shape["slim"]))
         features = []
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=has_bfloat16(x.device)):
             for layer in self.body:
                 x = layer(x)
                 if layer in self.pooled:
@@ -168,11 +166,11 @@ def uniform(x: Tensor, reach: float, *shape: int) -> Tensor:
     return x.new_empty(len(x), *shape).uniform_(-reach, reach)
 
 
-def spatial(x: Tensor, any_orientation: bool) -> Tensor:
-    """Rotate, zoom and shift in one resampling. Images with an "up" only tilt, and never flip."""
+def spatial(x: Tensor, any_orientation: bool, mirror: bool = False) -> Tensor:
+    """Rotate, zoom and shift in one resampling. Images with an "up" only tilt, and may mirror."""
     angle = uniform(x, math.pi if any_orientation else math.radians(12))
     zoom = 1 + uniform(x, 0.08)
-    flip = uniform(x, 1).sign() if any_orientation else 1
+    flip = uniform(x, 1).sign() if any_orientation or mirror else 1
     cos, sin = zoom * angle.cos(), zoom * angle.sin()
     shift = uniform(x, 0.12, 2)
     theta = torch.stack([flip * cos, -sin, shift[:, 0], flip * sin, cos, shift[:, 1]], dim=1)
@@ -205,9 +203,9 @@ def cut_out(x: Tensor) -> Tensor:
     return x.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0.5)
 
 
-def augment(images: Tensor, any_orientation: bool) -> Tensor:
+def augment(images: Tensor, any_orientation: bool, mirror: bool = False) -> Tensor:
     """A training view of a uint8 batch."""
-    return intensity(colour(spatial(to_float(images), any_orientation), 0.1), 0.1)
+    return intensity(colour(spatial(to_float(images), any_orientation, mirror), 0.1), 0.1)
 
 
 # ---- Training and prediction ----
@@ -265,11 +263,12 @@ class Recipe:
     batch_size: int = 64
     any_orientation: bool = False  # the images have no "up", like cells and unlike digits
     trainer: type[Trainer] = Trainer
+    mirror: bool = False  # left and right can change places, as in most photographs
 
     @property
     def turns(self) -> int:
-        """How many quarter turns of an image are still a fair view of it."""
-        return 4 if self.any_orientation else 1
+        """Its fair views: an image as it is, also turned over, or in four quarter turns."""
+        return 4 if self.any_orientation else 2 if self.mirror else 1
 
     def epoch_steps(self, samples: int) -> int:
         return math.ceil(max(samples, MIN_EPOCH) / self.batch_size)
@@ -293,8 +292,10 @@ def predict(model: nn.Module, images: Tensor, view: Transform = lambda x: x) -> 
 
 
 def probabilities(model: nn.Module, images: Tensor, turns: int = 1) -> Tensor:
-    """Class probabilities, averaged over the first few quarter turns of each image."""
+    """Class probabilities, averaged over the views that Recipe.turns counts."""
     views = [partial(torch.rot90, k=turn, dims=(2, 3)) for turn in range(turns)]
+    if turns == 2:
+        views[1] = partial(torch.flip, dims=(3,))
     return torch.stack([predict(model, images, view).softmax(1) for view in views]).mean(0)
 
 

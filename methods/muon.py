@@ -1,18 +1,32 @@
 """The optimiser of the small preset, whose slim network has few epochs in which to learn."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor, nn
 
 from common import Trainer
 
+MOMENTUM = 0.85
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """Push a matrix's singular values toward 1, by three of Muon's Newton-Schulz steps."""
-    x: Tensor = matrix / (matrix.norm() + 1e-7)
+
+def whitening(grams: Tensor) -> Tensor:
+    """For a stack of X X', each Q such that the singular values of Q X are near 1.
+
+    These are three of Muon's Newton-Schulz steps, taken on X X', which is far smaller than X.
+    """
+    squares = grams.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-14
+    gram, eye = grams / squares, torch.eye(grams.shape[1], device=grams.device)
+    steps = []
     for _ in range(3):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+        gram = steps[-1] @ gram @ steps[-1] if steps else gram
+        steps.append(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315).add_(eye, alpha=3.4445))
+    return steps[2] @ steps[1] @ steps[0] * squares.rsqrt()
+
+
+def as_matrix(kernel: Tensor) -> Tensor:
+    """A row for each output channel. It is a view, as the kernels are stored channels last."""
+    return kernel.permute(0, 2, 3, 1).view(len(kernel), -1)
 
 
 class MuonTrainer(Trainer):
@@ -24,15 +38,20 @@ class MuonTrainer(Trainer):
 
     def __init__(self, model: nn.Module, lr: float, steps: int, name: str) -> None:
         super().__init__(model, lr, steps, name)
-        self.momenta = {p: torch.zeros_like(p) for p in model.parameters() if p.ndim == 4}
+        self.momenta: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)  # by width, to stack
+        for kernel in (p for p in model.parameters() if p.ndim == 4):
+            self.momenta[len(kernel)][kernel] = torch.zeros_like(as_matrix(kernel))
 
     @torch.no_grad()
     def update(self, lr: float) -> None:
-        for weight, momentum in self.momenta.items():
-            assert weight.grad is not None
-            ahead = weight.grad.add(momentum.mul_(0.85).add_(weight.grad), alpha=0.85)  # Nesterov
-            ahead = ahead.permute(0, 2, 3, 1)  # the order in memory, so that nothing is copied
-            direction = orthogonalise(ahead.flatten(1)).view(ahead.shape).permute(0, 3, 1, 2)
-            weight.sub_(direction, alpha=10 * lr)
-            weight.grad = None  # AdamW now passes it by
+        for momenta in self.momenta.values():
+            aheads = []
+            for kernel, momentum in momenta.items():
+                assert kernel.grad is not None
+                gradient, kernel.grad = as_matrix(kernel.grad), None  # AdamW now passes it by
+                momentum.lerp_(gradient, 1 - MOMENTUM)
+                aheads.append(gradient.lerp_(momentum, MOMENTUM))  # Nesterov
+            whitened = whitening(torch.stack([ahead @ ahead.T for ahead in aheads]))
+            for kernel, q, ahead in zip(momenta, whitened, aheads, strict=True):
+                as_matrix(kernel).addmm_(q, ahead, alpha=-10 * lr)
         super().update(lr)
