@@ -23,14 +23,14 @@ from torch import Tensor
 
 import common
 import methods
-from common import Recipe, Trainer, of_label
+from common import Recipe, of_label
 from folders import review
 from support import workdir
 
 THRESHOLDS = [0.75, 0.5, 0.1, 0]  # on P(clean), one a round
 FOLDS = 2  # of the cross-validation that estimates the noise rate
-SURE_SHARE = 0.2  # this much of a class's predictions, the surest, is taken to be truly of it
-EVIDENCE = 2.5  # standard errors by which the expert must beat chance to judge a class
+OTHERS = 8  # classes outside the task, unless the caller knows: a pair out of ten
+EVIDENCE = 4  # standard errors by which the expert must beat chance to judge a class
 
 NewExpert = Callable[[int], Any]  # gives a fresh network with this many outputs
 Mixture = dict[str, list[float]]  # weights, means and stds: the noisy component, then the clean
@@ -54,12 +54,13 @@ def train_expert(
 ) -> list[Tensor]:
     """Train on the rows in pool. Gives each epoch's probability of their labels, step by step."""
     steps, history = recipe.epoch_steps(len(pool)), []
-    trainer = Trainer(expert, recipe.lr, recipe.epochs * steps, "expert", steady=True)
+    trainer = recipe.trainer(expert, recipe.lr, recipe.epochs * steps, "expert", steady=True)
     for _ in range(recipe.epochs):
         total, visits = torch.zeros(2, len(labels), device=labels.device)
         for batch in common.batches(pool, recipe.batch_size, steps):
             # Colours stay as they are: they help to tell outsiders.
-            logits = expert(common.spatial(common.to_float(images[batch]), recipe.any_orientation))
+            x = common.to_float(images[batch])
+            logits = expert(common.spatial(x, recipe.any_orientation, recipe.mirror))
             trainer.step(F.cross_entropy(logits, labels[batch]))
             p = of_label(logits.detach().float().softmax(1), labels[batch])
             total.index_add_(0, batch, p)
@@ -114,30 +115,37 @@ def select(
 # ---- Step 4: how many labels are clean, and the loop that stops there ----
 
 
-def cross_validate(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe) -> Tensor:
-    """Each image's class probabilities, from an expert that never saw its label."""
+def cross_validate(
+    images: Tensor, labels: Tensor, learn: Callable[[Tensor], Any], turns: int, folds: int = FOLDS
+) -> Tensor:
+    """Each image's class probabilities, from an expert that learnt only from other rows."""
     classes = int(labels.max()) + 1
-    fold = torch.randperm(len(labels), device=labels.device) % FOLDS
+    fold = torch.randperm(len(labels), device=labels.device) % folds
     held_out = torch.empty(len(labels), classes, device=labels.device)
-    for k in range(FOLDS):
-        expert = new_expert(classes).to(images.device)
-        train_expert(expert, images, labels, (fold != k).nonzero()[:, 0], recipe)
-        held_out[fold == k] = common.probabilities(expert, images[fold == k], recipe.turns)
+    for k in range(folds):
+        expert = learn((fold != k).nonzero()[:, 0])
+        held_out[fold == k] = common.probabilities(expert, images[fold == k], turns)[:, :classes]
     return held_out
 
 
-def flip_odds(probabilities: Tensor, labels: Tensor, classes: int) -> float:
-    """How often an image of the task gets one given wrong label, for each time it gets its own.
+def flip_rate(probabilities: Tensor, labels: Tensor, z: float = 3) -> tuple[float, float]:
+    """The share of the task's own images that carry another of its labels, and the most it can be.
 
-    Read off the surest predictions, among which outsiders are rare.
+    Hard images and outsiders are rare among the surest predictions, and flipped labels are not.
+    So take as many of the surest as make the bound, z standard errors up, lowest.
     """
     sureness, predicted = probabilities.max(1)
-    right = wrong = 0
-    for k in range(classes):
-        ranked = labels[predicted == k][sureness[predicted == k].argsort(descending=True)]
-        sure = ranked[: round(SURE_SHARE * len(ranked))]
-        right, wrong = right + int((sure == k).sum()), wrong + int((sure != k).sum())
-    return min(wrong / (classes - 1) / max(right, 1), 0.9)
+    misses = (predicted != labels)[sureness.argsort(descending=True, stable=True)].cumsum(0)
+    taken = torch.arange(1, len(labels) + 1, device=labels.device)
+    bound, best = ((misses + z**2 / 2 + z * (misses + z**2 / 4).sqrt()) / taken).min(0)
+    chance = 1 - 1 / probabilities.shape[1]
+    return min(float(misses[best] / taken[best]), 0.9 * chance), min(float(bound), chance)
+
+
+def noise_rate(flips: float, classes: int, others: int) -> float:
+    """The share of wrong labels, if the other classes' images stray in as often as these flip."""
+    wrong = flips / (classes - 1) * (classes + others - 1)
+    return wrong / (wrong + 1 - flips)
 
 
 def beats_chance(held_out: Tensor, labels: Tensor, k: int) -> bool:
@@ -148,24 +156,34 @@ def beats_chance(held_out: Tensor, labels: Tensor, k: int) -> bool:
     return int(called.sum()) > chance * len(called) + EVIDENCE * spread
 
 
-def expected_clean_counts(held_out: Tensor, labels: Tensor) -> list[int]:
+def expected_clean_counts(held_out: Tensor, labels: Tensor, others: int = OTHERS) -> list[int]:
     """The number of clean labels in each class. Without evidence to the contrary, all are.
 
     Of the images predicted as k, outsiders carry every label equally often. So the lead of label
     k over the other labels is due to class k alone: its clean labels, less its flipped ones.
     """
-    classes = held_out.shape[1]
-    odds, counts = flip_odds(held_out, labels, classes), []
-    for k in range(classes):
-        given, size = labels[held_out.argmax(1) == k], int((labels == k).sum())
+    classes, sizes, counts = held_out.shape[1], labels.bincount().tolist(), []
+    flips, _ = flip_rate(held_out, labels)
+    for k, size in enumerate(sizes):
+        given = labels[held_out.argmax(1) == k]
         lead = int((given == k).sum()) - int((given != k).sum()) / (classes - 1)
-        learnt = beats_chance(held_out, labels, k)
-        counts.append(min(size, round(lead / (1 - odds))) if learnt else size)
+        clean = round(lead / (1 - flips / (classes - 1) / (1 - flips)))
+        counts.append(min(size, clean) if beats_chance(held_out, labels, k) else size)
+
+    # Hard images shorten the lead too. If noise cannot explain half of it, go by the flips alone.
+    flips, most = flip_rate(held_out, labels, z=1.5)
+    if noise_rate(most, classes, others) < (1 - sum(counts) / len(labels)) / 2:
+        return [round(size * (1 - noise_rate(flips, classes, others))) for size in sizes]
     return counts
 
 
 def dscnl_filter(
-    images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe, keep_all: bool = False
+    images: Tensor,
+    labels: Tensor,
+    new_expert: NewExpert,
+    recipe: Recipe,
+    keep_all: bool = False,
+    others: int = OTHERS,
 ) -> Selection:
     """Section 3.2.1. With keep_all, the warm-up alone: stage 03 still needs an expert."""
     images = common.as_images(images)
@@ -177,8 +195,13 @@ def dscnl_filter(
     if keep_all:
         return Selection(expert, clean, torch.stack(history).mean(0), torch.stack(history))
 
-    held_out = cross_validate(images, labels, new_expert, recipe)
-    expected = expected_clean_counts(held_out, labels)
+    def learn(pool: Tensor) -> Any:
+        judge = new_expert(len(classes)).to(images.device)
+        train_expert(judge, images, labels, pool, recipe)
+        return judge
+
+    held_out = cross_validate(images, labels, learn, recipe.turns)
+    expected = expected_clean_counts(held_out, labels, others)
     for threshold in THRESHOLDS:
         confidence = torch.stack(history).mean(0)  # Eq. 5, as an average
         clean, mixtures = select(confidence, labels, expected, threshold)
@@ -191,7 +214,7 @@ def dscnl_filter(
     return Selection(expert, clean, confidence, torch.stack(history), mixtures, unlearnt)
 
 
-def clean_mask(probabilities: Tensor, labels: Tensor) -> Tensor:
+def clean_mask(probabilities: Tensor, labels: Tensor, others: int = OTHERS) -> Tensor:
     """For a training loop of your own: the last selection, from its (epochs, N, classes)."""
     p = torch.as_tensor(probabilities).detach().float()
     p = p.reshape(-1, *p.shape[-2:]).mean(0)
@@ -201,13 +224,14 @@ def clean_mask(probabilities: Tensor, labels: Tensor) -> Tensor:
     if len(columns) < 2:
         raise ValueError("the filter tells classes apart, so it needs labels of two or more")
     p = F.normalize(p[:, columns], p=1, eps=1e-30)  # a shared head has other classes too
-    return select(of_label(p, labels), labels, expected_clean_counts(p, labels), 0)[0]
+    return select(of_label(p, labels), labels, expected_clean_counts(p, labels, others), 0)[0]
 
 
 def filter_task(run: workdir.Run, task: int) -> None:
     images, labels = run.images(task), run.positions(task)
     find_clean = methods.filter_in_place_of(dscnl_filter, run, task)
-    found = find_clean(images, labels, run.network, run.recipe("expert_"))
+    recipe = run.recipe(task, "expert_")
+    found = find_clean(images, labels, run.experts(task), recipe, others=run.others(task))
 
     kept = int(found.clean.sum())
     noise = 1 - kept / len(labels) if run.settings["filter"] else None

@@ -73,7 +73,7 @@ def soft_replay(
     steps = recipe.epochs * recipe.epoch_steps(len(pool))
     trainer = recipe.trainer(model, recipe.lr, steps, "model")
     for batch in common.batches(pool, recipe.batch_size, steps):
-        x = common.augment(images[batch], recipe.any_orientation)
+        x = common.augment(images[batch], recipe.any_orientation, recipe.mirror)
         lam = draw_lambda(len(batch), ALPHA, x.device)
         trainer.step(soft_replay_loss(model, x, targets[batch], lam, beta))
     return steps
@@ -92,7 +92,7 @@ def train_task(run: workdir.Run, task: int) -> None:
         model = grow(previous, len(run.seen(task - 1)), len(seen))
 
     labels, pool = common.positions(labels, seen), clean.nonzero()[:, 0]
-    soft_replay(model, images, labels, pool, run.recipe(), run.settings["beta"])
+    soft_replay(model, images, labels, pool, run.recipe(task), run.settings["beta"])
     run.save(task, "model.pt", model.checkpoint(seen))
 
 

@@ -140,8 +140,9 @@ class ResNet18(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         # A fixed scaling: statistics of the dataset would be a look at later tasks.
         x = (4 * x - 2).contiguous(memory_format=torch.channels_last)
-        features = []
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=has_bfloat16(x.device)):
+        # Tiny images shrink to one pixel, where the CPU's strided bfloat16 gradient is wrong.
+        mixed, features = has_bfloat16(x.device) and min(x.shape[2:]) > 16, []
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed):
             for layer in self.body:
                 x = layer(x)
                 if layer in self.pooled:
@@ -242,7 +243,8 @@ class Trainer:
     def step(self, loss: Tensor) -> None:
         loss.backward()
         progress = (self.done + 0.5) / self.steps
-        self.update(self.lr * (1 if self.steady else min(progress / 0.1, (1 - progress) / 0.9)))
+        with torch.autocast(loss.device.type, enabled=False):
+            self.update(self.lr * (1 if self.steady else min(progress / 0.1, (1 - progress) / 0.9)))
         torch.clear_autocast_cache()  # a caller's autocast would go on using the old weights
         self.done += 1
         self.bar.update()

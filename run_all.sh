@@ -31,6 +31,8 @@ for word in "${@:---help}"; do
 done
 
 export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}
+# A thread that waits for another soon sleeps. Spinning stalls the run if other programs are busy.
+export GOMP_SPINCOUNT=${GOMP_SPINCOUNT:-10000}
 
 # Take the working directory's lock and start again, so that one lock covers all five stages.
 [[ -n ${DSCNL_LOCK:-} ]] || exec "$PYTHON" "$here/support/lock.py" "$@"

@@ -35,7 +35,7 @@ def free_weights(confidence: Tensor, _clean_share: float) -> tuple[Tensor, dict[
     return torch.from_numpy(p).logit().to(confidence.device), {}
 
 
-def agreements(held_out: Tensor, labels: Tensor) -> list[int]:
+def agreements(held_out: Tensor, labels: Tensor, _others: int) -> list[int]:
     """Count a label as clean where the held-out prediction agrees with it."""
     return [
         int(((held_out.argmax(1) == k) & (labels == k)).sum()) for k in range(held_out.shape[1])
@@ -54,9 +54,8 @@ def measure(run: workdir.Run, task: int) -> tuple[float, float]:
     if (correct := report.correct_labels(run, task)) is None:
         raise Refusal(f"{run.work} has no true labels: give a run with injected noise")
     torch.manual_seed(run.seed(2, task))
-    found = sieve.dscnl_filter(
-        run.images(task), run.positions(task), run.network, run.recipe("expert_")
-    )
+    images, labels, recipe = run.images(task), run.positions(task), run.recipe(task, "expert_")
+    found = sieve.dscnl_filter(images, labels, run.network, recipe, others=run.others(task))
     purity, recall = evaluate.purity_and_recall(found.clean.cpu(), correct)
     return purity, recall
 

@@ -1,9 +1,9 @@
-"""What each ingredient of plus adds, on top of those before it.
+"""What each ingredient of plus is worth.
 
-    python -m experiments.ablate_plus runs/blood-0.3-plus
+    python -m experiments.ablate_plus runs/blood-0.3-plus [--rows N ...]
 
-Retrains stage 04 in a copy of a finished plus run, with the later ingredients taken out, and
-writes the table to ablation.csv in the run.
+Retrains a copy of a finished plus run with one ingredient taken out at a time, and writes the
+table to ablation.csv in the run.
 """
 
 import argparse
@@ -11,8 +11,10 @@ import contextlib
 import io
 import shutil
 import tempfile
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -20,13 +22,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
+import methods
 from experiments.tables import publish
 from methods import plus
 from methods.plus import relabel
 from support import devices, workdir
 from support.errors import Refusal, one_line_errors
+from support.workdir import Run
 
-replay, evaluate = import_module("04_replay_train"), import_module("05_eval")
+sieve, sampler, replay, evaluate = map(
+    import_module, ["02_filter", "03_sample_memory", "04_replay_train", "05_eval"]
+)
+STAGES = {2: sieve.filter_task, 3: sampler.sample_task, 4: replay.train_task}
 
 
 def no_relabelling(beliefs: Tensor, opinion: Tensor) -> Tensor:
@@ -34,15 +41,22 @@ def no_relabelling(beliefs: Tensor, opinion: Tensor) -> Tensor:
     return relabel(beliefs, F.pad(torch.ones_like(opinion[:, :1]), (opinion.shape[1] - 1, 0)))
 
 
-# Each row's training, and how it relabels. None of them distils.
-ROWS = {
-    "its filter, with the paper's replay": (replay.train_task, relabel),
-    "with balanced replay": (plus.train_task, no_relabelling),
-    "with relabelling": (plus.train_task, relabel),
+# Each row's first stage that differs, and the change.
+ROWS: dict[str, tuple[int, Callable[[Run], Any]]] = {
+    "no limit on outsiders": (2, lambda _: patch.object(sieve, "noise_rate", lambda *_: 1)),
+    "each expert from nothing": (
+        2,
+        lambda run: patch.object(run, "experts", lambda _: run.network),
+    ),
+    "the paper's replay": (4, lambda _: patch.object(plus, "train_task", replay.train_task)),
+    "no relabelling": (4, lambda _: patch.object(plus, "relabel", no_relabelling)),
+    "no distillation": (4, lambda _: patch.object(plus, "DISTILLATION", 0)),
+    "no mirroring in stage 04": (4, lambda run: patch.dict(run.info, mirrored=0)),
 }
 
 
-def scores(run: workdir.Run) -> list[str]:
+def scores(run: Run) -> list[str]:
+    """The FAA on both splits, and the share of the labels that was kept."""
     checkpoint, cells = run.load(run.tasks[-1], "model.pt"), []
     for split in "val", "test":
         hits = [
@@ -50,34 +64,37 @@ def scores(run: workdir.Run) -> list[str]:
             == run.load(task, f"{split}_labels.npy")
             for task in run.tasks
         ]
-        cells.append(f"{evaluate.mean(map(evaluate.percent, hits)):.1f}")
-    return cells
+        cells.append(evaluate.mean(map(evaluate.percent, hits)))
+    cells.append(evaluate.percent(torch.cat([run.clean(task) for task in run.tasks])))
+    return [f"{cell:.1f}" for cell in cells]
+
+
+def measure(source: Path, first: int, change: Callable[[Run], Any]) -> list[str]:
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        work = shutil.copytree(source, Path(folder, "copy"))
+        args = argparse.Namespace(work=work, device=None, task=None, run_all=False)
+        with workdir.hold(args) as run, change(run), contextlib.redirect_stdout(io.StringIO()):
+            if run.settings["method"] != "plus" or run.last_learnt() < run.tasks[-1]:
+                raise Refusal(f"{source} is no finished run of plus: use --method plus")
+            for stage in range(first, 5):
+                for task in run.todo(stage):
+                    torch.manual_seed(run.seed(stage, task))
+                    methods.in_place_of(STAGES[stage], stage, run)(run, task)
+            return scores(run)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    source = parser.parse_args().work
+    parser.add_argument("--rows", type=int, nargs="+", choices=range(len(ROWS)), help="(all)")
+    args = parser.parse_args()
     devices.tune_process()
-    with one_line_errors(4), tempfile.TemporaryDirectory(dir=".") as folder:
-        work = shutil.copytree(source, Path(folder, "copy"))
-        args = argparse.Namespace(work=work, device=None, task=None, run_all=False)
-        with workdir.hold(args) as run:
-            if run.settings["method"] != "plus" or run.last_learnt() < run.tasks[-1]:
-                raise Refusal(f"{source} is no finished run of plus: use --method plus")
-            rows, whole = [["", "validation FAA", "test FAA"]], scores(run)
-            for name, (train, relabelling) in ROWS.items():
-                with (
-                    patch.multiple(plus, DISTILLATION=0, relabel=relabelling),
-                    contextlib.redirect_stdout(io.StringIO()),
-                ):
-                    for task in run.todo(4):
-                        torch.manual_seed(run.seed(4, task))
-                        train(run, task)
-                rows.append([name, *scores(run)])
-        publish(
-            source / "ablation.csv", [*rows, ["with distillation, which is all of plus", *whole]]
-        )
+    with one_line_errors(4):
+        rows = [["", "validation FAA", "test FAA", "labels kept"]]
+        rows.append(["as it is", *measure(args.work, 5, contextlib.nullcontext)])
+        for name in (list(ROWS)[row] for row in args.rows or range(len(ROWS))):
+            rows.append([name, *measure(args.work, *ROWS[name])])
+        publish(args.work / "ablation.csv", rows)
 
 
 if __name__ == "__main__":

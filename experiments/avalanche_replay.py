@@ -78,7 +78,7 @@ def main() -> None:
     run = workdir.Run(args, formats.read(args.work))
     run.info["settings"]["epochs"] = args.epochs or run.settings["epochs"]
     torch.manual_seed(run.settings["seed"])
-    recipe, model = run.recipe(), run.network(len(run.info["class_names"]))
+    recipe, model = run.recipe(1), run.network(len(run.info["class_names"]))
 
     tasks = [TaskImages(run.path(task, "")) for task in run.tasks]
     benchmark = benchmark_from_datasets(train=[as_classification_dataset(task) for task in tasks])

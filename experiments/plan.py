@@ -13,6 +13,11 @@ TABLES: dict[str, tuple[str, list[float], list[str]]] = {
         RATES,
         ["finetune", "si", "er", "der", "agem", "dscnl", "plus"],
     ),
+    "overview": (
+        "Ours beside tuned replay",
+        [0, 0.3],
+        ["er", "derpp", "dscnl", "plus --no-filter", "plus"],
+    ),
     "stronger": ("Baselines that the paper left out", RATES, ["derpp", "er-ace", "joint"]),
     "frozen": ("On a frozen, pretrained network", [0.3, 0.6], ["frozen"]),
     "clean": ("With no noise", [0], ["joint", "dscnl", "plus"]),

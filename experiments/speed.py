@@ -59,7 +59,7 @@ def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float]:
 
 def our_rates(run: workdir.Run) -> tuple[float, float, float]:
     """Images a second in stage 04's loop, in its steps alone, and in bare forward and backward."""
-    images, recipe = run.images(1), run.recipe()
+    images, recipe = run.images(1), run.recipe(1)
     labels = common.positions(run.load(1, "labels.npy"), run.classes(1)).to(run.device)
     model = common.ResNet18(len(run.classes(1)), images.shape[3], run.settings["slim"])
     model, pool = model.to(run.device), torch.arange(len(labels), device=run.device)

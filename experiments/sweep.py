@@ -31,7 +31,7 @@ FROM_DATASET = ["class_order", "tasks", "any_orientation"]
 def first_difference(args: argparse.Namespace, other: dict[str, Any]) -> int:
     """The first stage that these arguments would make differently from other settings, or 5."""
     settings = options.complete(args.preset, options.given(args))
-    differing = [n for n in options.SETTINGS if n in settings and settings[n] != other[n]]
+    differing = [n for n in options.SETTINGS if n in settings and settings[n] != other.get(n)]
     return min((options.owner(name) for name in differing), default=5)
 
 

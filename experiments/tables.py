@@ -66,6 +66,8 @@ class Results:
         files = {path: storage.load(path) for path in sorted(folder.glob("*/results*.json"))}
         files = {path: r for path, r in files.items() if "faa" in r}
         found = list(files.values())
+        for r in found:  # a run of an earlier release lacks the later settings
+            r["settings"] = options.DEFAULTS | r["settings"]
         if not found:
             raise Refusal(f"{folder} holds no finished run: give the folder that the sweep made")
         if len({(r["dataset"]["md5"], r["settings"]["preset"]) for r in found}) > 1:

@@ -24,6 +24,7 @@ class Method:
     unused: tuple[str, ...] = ()  # settings that mean nothing to it
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)  # by preset
     pretrained: str | None = None  # a timm model that it has in place of the ResNet18
+    warm: bool = False  # its expert starts from the previous task's
     grows: bool = True  # its head takes the classes of an --append
     relearns: bool = False  # it takes known classes too, as its stage 02 sees every earlier task
     at_once: bool = False  # it makes one model from all the tasks
@@ -45,9 +46,10 @@ METHODS = {
         filter="plus.plus_filter",
         unused=("beta",),
         defaults={
-            "paper": {"expert_epochs": 16, "expert_lr": 1e-3},
-            "small": {"expert_epochs": 16, "expert_lr": 5e-3, "expert_batch_size": 128},
+            "paper": {"expert_epochs": 8, "expert_lr": 1e-3},
+            "small": {"expert_epochs": 8, "expert_lr": 5e-3},
         },
+        warm=True,
         beside="dscnl",
     ),
     "frozen": Method(

@@ -10,6 +10,7 @@ task in when its training ends (ER-ACE's, before it starts), and a step replays 
 as it has new ones.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,16 +94,17 @@ def train(
     trainer = recipe.trainer(model, recipe.lr, steps, "model")
     start = flat(parameters)
     path, omega = torch.zeros_like(start), carried.get("omega", torch.zeros_like(start))
+    view = partial(common.augment, any_orientation=recipe.any_orientation, mirror=recipe.mirror)
 
     def draw() -> tuple[Tensor, Carried]:
         rows = torch.randint(len(carried["labels"]), (recipe.batch_size,), device=images.device)
         stored = {name: carried[name][rows] for name in ["labels", "logits"]}
-        return common.augment(carried["images"][rows], recipe.any_orientation), stored
+        return view(carried["images"][rows]), stored
 
     for batch in common.batches(
         torch.arange(len(labels), device=labels.device), recipe.batch_size, steps
     ):
-        x, y = common.augment(images[batch], recipe.any_orientation), labels[batch]
+        x, y = view(images[batch]), labels[batch]
         if method in REPLAYING and carried:
             replayed, stored = draw()
             logits, old = model(torch.cat([x, replayed])).chunk(2)
@@ -140,7 +142,7 @@ def remember(
 
 
 def train_task(method: str, run: Run, task: int) -> None:
-    everyone, recipe, size = run.seen(run.tasks[-1]), run.recipe(), run.settings["memory"]
+    everyone, recipe, size = run.seen(run.tasks[-1]), run.recipe(task), run.settings["memory"]
     if task == 1:
         model, carried = run.network(len(everyone)), {}
     else:
@@ -163,5 +165,5 @@ def train_jointly(run: Run, task: int) -> None:
     """One model, from every task's images at once."""
     seen, labels = run.seen(task), torch.cat([run.labels(each) for each in run.tasks])
     model, labels = run.network(len(seen)), common.positions(labels, seen).to(run.device)
-    train("finetune", model, run.images(*run.tasks), labels, {}, run.recipe())
+    train("finetune", model, run.images(*run.tasks), labels, {}, run.recipe(task))
     run.save(task, "model.pt", model.checkpoint(seen))

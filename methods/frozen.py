@@ -32,7 +32,7 @@ Bank = dict[str, Any]  # features.pt. Its labels are positions among the classes
 
 def network_of(run: Run) -> Network:
     saved: Network = storage.load(run.work / "pretrained.pt")
-    return saved if "name" in saved else {"state": saved, "turns": run.recipe().turns}
+    return saved if "name" in saved else {"state": saved, "turns": run.recipe(1).turns}
 
 
 def features_of(run: Run, network: Network, task: int, name: str) -> Tensor:

@@ -25,8 +25,9 @@ def whitening(grams: Tensor) -> Tensor:
 
 
 def as_matrix(kernel: Tensor) -> Tensor:
-    """A row for each output channel. It is a view, as the kernels are stored channels last."""
-    return kernel.permute(0, 2, 3, 1).view(len(kernel), -1)
+    """A row for each output channel. It is a view, whichever way the kernel is stored."""
+    stored = kernel if kernel.is_contiguous() else kernel.permute(0, 2, 3, 1)
+    return stored.view(len(kernel), -1)
 
 
 class MuonTrainer(Trainer):
@@ -36,8 +37,10 @@ class MuonTrainer(Trainer):
     epochs. torch.optim.Muon takes no convolutions, and needs bfloat16, which most CPUs lack.
     """
 
-    def __init__(self, model: nn.Module, lr: float, steps: int, name: str) -> None:
-        super().__init__(model, lr, steps, name)
+    def __init__(
+        self, model: nn.Module, lr: float, steps: int, name: str, steady: bool = False
+    ) -> None:
+        super().__init__(model, lr, steps, name, steady)
         self.momenta: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)  # by width, to stack
         for kernel in (p for p in model.parameters() if p.ndim == 4):
             self.momenta[len(kernel)][kernel] = torch.zeros_like(as_matrix(kernel))

@@ -4,6 +4,7 @@ In stage 02 it also writes beliefs.npy, which stage 04 reads: each image's proba
 the task's classes, and of none of them. docs/plus.md explains the method.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
@@ -14,39 +15,30 @@ from torch import Tensor
 
 import common
 from common import Recipe, ResNet18, of_label
-from methods.rare import MIN_SHARE, NewExpert, decoy_cut, train_on
+from methods.rare import NewExpert, train_on
 from support.workdir import Run
 
 sieve: Any = import_module("02_filter")
 replay: Any = import_module("04_replay_train")
 
 FLIP = 0.1  # the chance that its expert allows for a wrong label on one of its own classes
-DECOY_WEIGHT = 3.6  # 2 would break even, had the expert not seen the labels
-LOPSIDED = 1.6  # outsiders with one label outnumber those with another by less than this
-MEMORISED = 0.06  # a late fall in the expert's miss rate that may mean learning by heart
-DOUBTED = 0.3  # the weight of a label that the paper's filter, standing in, rejects
+SEEN = 2.0  # on the odds of a guess, as an expert leans toward the labels that it has seen
+FEWEST_STEPS = 4  # in an epoch: a small task gets smaller batches
+BY_HEART = 700  # an expert with more weights than this for each image must be cross-validated
+FOLDS = 3
 
-MEMORY_SHARE = 0.375  # of each batch
+MEMORY_SHARE = 0.3  # of each batch
 UNSEEN_WEIGHT = 0.3  # "a class still to come" is the least reliable of its labels
-DISTILLATION = 0.25  # the weight of the previous model's opinion
+DISTILLATION = 0.8  # the weight of the previous model's opinion
 TEMPERATURE = 2.0  # of that opinion
 
 
-# ---- The filter: an expert with an output for outsiders ----
+# ---- The filter: only as much doubt as the surest predictions give evidence for ----
 
 
 @dataclass
 class Selection(sieve.Selection):  # type: ignore[misc]
-    # (N, classes + 1), the last for outsiders. A row's sum is the image's weight in training.
-    beliefs: Tensor = field(kw_only=True)
-
-
-def most_confident(confidence: Tensor, labels: Tensor, counts: list[int]) -> Tensor:
-    """A mask of the counts[k] most confident samples of each class k."""
-    chosen = torch.zeros_like(labels, dtype=torch.bool)
-    for k, count in enumerate(counts):
-        chosen[confidence.masked_fill(labels != k, -torch.inf).topk(count).indices] = True
-    return chosen
+    beliefs: Tensor = field(kw_only=True)  # (N, classes + 1), the last for outsiders
 
 
 def outsider_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -57,76 +49,83 @@ def outsider_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return -((1 - FLIP) * own + FLIP * others / (classes - 1) + outsider / classes).log().mean()
 
 
-def margins_over_cuts(scores: Tensor, labels: Tensor, decoy_weight: float) -> Tensor:
-    classes = scores.shape[1]
-    weight = decoy_weight / (classes - 1)
-    cuts = [decoy_cut(scores[:, k], labels == k, weight) for k in range(classes)]
-    return scores - torch.stack(cuts)
+def miss_rates(sureness: Tensor, missed: Tensor) -> Tensor:
+    """For each image, how often a prediction that is as sure differs from the label."""
+    from scipy.optimize import isotonic_regression  # slow to import, and stage 04 needs none
+
+    order = sureness.argsort(descending=True, stable=True)
+    rising = isotonic_regression(missed[order].float().cpu().numpy()).x
+    return torch.from_numpy(rising).to(sureness)[order.argsort()]
 
 
-def beliefs_from(probabilities: Tensor, labels: Tensor) -> Tensor:
-    """P(true class | image, given label), over the task's classes and then "outsider"."""
-    classes = probabilities.shape[1] - 1
-    scores = probabilities[:, :classes].logit(1e-7)
-    # Some decoys are the class's own flipped images, so more flips call for a gentler cut.
-    weight = DECOY_WEIGHT / (1 + sieve.flip_odds(probabilities, labels, classes)) ** 3
-    margins = margins_over_cuts(scores, labels, weight)
-    # Outsiders carry every label alike. If these do not, a real class has been taken for them,
-    # as under pair noise. Then a class is believed, firmly, wherever its label leads.
-    outsiders = labels[(margins < 0).all(1)].bincount(minlength=classes)
-    if outsiders.max() > LOPSIDED * outsiders.min():
-        margins = margins_over_cuts(scores, labels, 1)
-        margins = margins + 6 * margins.sign()
-    prior = torch.where(F.one_hot(labels, classes).bool(), 1.0, FLIP / (1 - FLIP))
-    return F.pad(margins + prior.log(), (0, 1)).softmax(1)
+def beliefs_from(probabilities: Tensor, labels: Tensor, others: int) -> Tensor:
+    """P(true class | image, given label), over the task's classes and then "outsider".
 
-
-def learnt_by_heart(misses: Tensor, final: Tensor) -> bool:
-    """Judge from the miss rate at each training step, and the finished expert's.
-
-    Misses level off once the classes are learnt: those that remain are wrong labels. Hard classes
-    account for a small fall after that, but not for a third of them.
+    An image is clear, and of the predicted class, or the prediction is a guess. A guess is on an
+    outsider or on a hard image, and the flips among the clear images limit how many are outsiders.
     """
-    plateau = float(misses[len(misses) // 6 : len(misses) // 3 + 1].mean())
-    return plateau - float(final) > max(MEMORISED, plateau / 3)
+    classes, (sureness, predicted) = probabilities.shape[1], probabilities.max(1)
+    missed, chance = predicted != labels, 1 - 1 / classes
+    flips, misses = torch.zeros(2, len(labels), device=labels.device)
+    for k in predicted.unique().tolist():  # people's mistakes often run one way
+        own = predicted == k
+        misses[own] = miss_rates(sureness[own], missed[own])
+        if sieve.beats_chance(probabilities, labels, k):
+            flips[own] = sieve.flip_rate(probabilities[own], labels[own])[0]
+    guess = ((misses - flips) / (chance - flips)).clamp(0, 1)[:, None]
+    _, most = sieve.flip_rate(probabilities, labels, z=1.5)
+    outsiders = sieve.noise_rate(most, classes, others) * others / (classes + others - 1)
+    explained = min(outsiders / max(float(guess.mean()), 1e-9), 1)
+
+    # Each way in which the image could be, times the chance of its label if it were.
+    clear = (1 - guess) * torch.where(missed, flips / (classes - 1), 1 - flips)[:, None]
+    guessed = SEEN * guess / classes
+    hard, outsider = guessed * (1 - explained) + 1e-9, guessed * explained
+    inside = clear * F.one_hot(predicted, classes) + hard * F.one_hot(labels, classes)
+    return F.normalize(torch.cat([inside, outsider], dim=1), p=1)
 
 
-def plus_filter(images: Tensor, labels: Tensor, new_expert: NewExpert, recipe: Recipe) -> Selection:
+def plus_filter(
+    images: Tensor,
+    labels: Tensor,
+    new_expert: NewExpert,
+    recipe: Recipe,
+    others: int = sieve.OTHERS,
+) -> Selection:
     """Takes what dscnl_filter does, and gives its beliefs as well."""
     images = common.as_images(images)
     labels = common.as_labels(labels, images).unique(return_inverse=True)[1]
-    classes, misses = int(labels.max()) + 1, []
+    classes, everything = int(labels.max()) + 1, torch.arange(len(labels), device=labels.device)
+    if classes < 2:
+        raise ValueError("the filter tells classes apart, so it needs labels of two or more")
 
-    def miss_rate(scores: Tensor, given: Tensor) -> Tensor:
-        return (scores[:, :classes].argmax(1) != given).float().mean()
+    def learn(pool: Tensor) -> Any:
+        nonlocal expert
+        expert = new_expert(classes + 1).to(images.device)
+        steps = max(math.ceil(len(pool) / recipe.batch_size), FEWEST_STEPS)
+        own = replace(recipe, batch_size=max(math.ceil(len(pool) / steps), 2))
+        train_on(expert, images, labels, pool, own, recipe.epochs * steps, outsider_loss)
+        common.refresh_batch_norm(expert, images)
+        return expert
 
-    def loss(logits: Tensor, given: Tensor) -> Tensor:
-        misses.append(miss_rate(logits, given))
-        return outsider_loss(logits, given)
+    # A label that is learnt by heart leaves no evidence. Where that is near, hold each label out.
+    expert = new_expert(classes + 1)
+    if sum(weights.numel() for weights in expert.parameters()) > BY_HEART * len(labels):
+        probabilities = sieve.cross_validate(images, labels, learn, recipe.turns, FOLDS)
+    else:
+        probabilities = common.probabilities(learn(everything), images, recipe.turns)[:, :classes]
 
-    expert = new_expert(classes + 1).to(images.device)
-    train_on(expert, images, labels, torch.arange(len(labels), device=labels.device), recipe, loss)
-    probabilities = common.probabilities(expert, images, recipe.turns)
-
-    # Wrong labels learnt by heart hide the decoys. Cross-validation is proof against that.
-    if learnt_by_heart(torch.stack(misses), miss_rate(probabilities, labels)):
-        print("note: the expert learnt labels by heart, so the paper's filter stands in")
-        brief = replace(
-            recipe,
-            epochs=recipe.epochs // 3 + 1,
-            lr=0.4 * recipe.lr,
-            batch_size=recipe.batch_size // 2,
-        )
-        result = sieve.dscnl_filter(images, labels, new_expert, brief)
-        # Many of its rejects are right, so none is called an outsider: their labels count for less.
-        weight = torch.where(result.clean, 1.0, DOUBTED)
-        return Selection(**vars(result), beliefs=weight[:, None] * F.one_hot(labels, classes + 1))
-
-    beliefs = beliefs_from(probabilities, labels)
-    confidence, history = of_label(beliefs, labels), of_label(probabilities, labels)[None]
-    floor = (MIN_SHARE * labels.bincount()).ceil().long().tolist()
-    clean = (beliefs.argmax(1) == labels) | most_confident(confidence, labels, floor)
-    return Selection(expert, clean, confidence, history, beliefs=beliefs)
+    beliefs = beliefs_from(probabilities, labels, others)
+    history = of_label(probabilities, labels) + (1 - probabilities.sum(1)) / classes
+    unlearnt = [k for k in range(classes) if not sieve.beats_chance(probabilities, labels, k)]
+    kept = torch.isin(labels, labels.new_tensor(unlearnt))
+    for k in range(classes):  # the later stages need a sample of every class
+        kept[history.masked_fill(labels != k, -1).argmax()] = True
+    beliefs[kept] = F.one_hot(labels[kept], classes + 1).float()
+    # The beliefs come in steps. A hair of the expert's own score puts each step in order.
+    confidence = of_label(beliefs, labels).lerp(history, 1e-3)
+    clean = of_label(beliefs, labels) > 0.5
+    return Selection(expert, clean, confidence, history[None], [], unlearnt, beliefs=beliefs)
 
 
 # ---- The replay. The head's last output means "a class still to come" ----
@@ -136,8 +135,7 @@ def obey(beliefs: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     """Let clean overrule the expert's beliefs where they differ, as after an edit by hand."""
     given = F.one_hot(labels, beliefs.shape[1]).float()
     rejected = F.normalize((beliefs + 1e-9) * (1 - given), p=1, dim=1)
-    believed = (beliefs.argmax(1) == labels) & (beliefs.sum(1) > 0.5)  # a row's sum is its weight
-    overruled = clean != believed
+    overruled = clean != (of_label(beliefs, labels) > 0.5)
     return torch.where(overruled[:, None], torch.where(clean[:, None], given, rejected), beliefs)
 
 
@@ -151,18 +149,22 @@ def relabel(beliefs: Tensor, opinion: Tensor) -> Tensor:
     return torch.cat([outsider[:, :-1], beliefs[:, :-1], outsider[:, -1:]], dim=1)
 
 
-def distillation_loss(logits: Tensor, previous_logits: Tensor) -> Tensor:
-    """Keep the previous model's ranking of the old classes, whatever the image shows."""
-    old = previous_logits.shape[1] - 1
-    opinion = (previous_logits[:, :old] / TEMPERATURE).softmax(1)
-    return TEMPERATURE**2 * F.cross_entropy(logits[:, :old] / TEMPERATURE, opinion)
+def distillation_loss(logits: Tensor, opinion: Tensor, targets: Tensor) -> Tensor:
+    """Keep the previous model's ranking of the old classes, on images that are of none of them.
+
+    The memory is soon learnt by heart, and these many images go on telling the old classes apart.
+    """
+    old = opinion.shape[1] - 1
+    ranking = ((opinion[:, :old] + 1e-9).log() / TEMPERATURE).softmax(1)
+    not_old = targets[:, old:].sum(1, keepdim=True)
+    return TEMPERATURE**2 * F.cross_entropy(logits[:, :old] / TEMPERATURE, not_old * ranking)
 
 
 def balanced_replay(
     model: ResNet18,
-    previous: ResNet18 | None,
     images: Tensor,
     targets: Tensor,
+    opinion: Tensor | None,
     stored: int,
     recipe: Recipe,
 ) -> None:
@@ -181,48 +183,33 @@ def balanced_replay(
     weight[-1] = UNSEEN_WEIGHT
 
     trainer = recipe.trainer(model, recipe.lr, steps, "model")
-    for rows in zip(*(common.batches(pool, size, steps) for pool, size in parts), strict=True):
-        batch = torch.cat(rows)
-        x = common.augment(images[batch], recipe.any_orientation)
-        logits = model(x)
+    for batch in torch.cat([common.batches(pool, size, steps) for pool, size in parts], dim=1):
+        logits = model(common.augment(images[batch], recipe.any_orientation, recipe.mirror))
         loss = F.cross_entropy(logits + log_prior, targets[batch], weight)
-        if previous is not None:
-            with torch.no_grad():
-                previous_logits = previous(x)
-            loss = loss + DISTILLATION * distillation_loss(logits, previous_logits)
+        if opinion is not None:
+            loss = loss + DISTILLATION * distillation_loss(logits, opinion[batch], targets[batch])
         trainer.step(loss)
 
 
-def plus_targets(
-    run: Run, task: int, images: Tensor, labels: Tensor, previous: ResNet18 | None
-) -> Tensor:
-    """Soft labels for the task's images, and the memory's labels as they are."""
-    targets = F.one_hot(labels, len(run.seen(task)) + 1).float()
-    if run.settings["filter"]:
-        given = common.positions(run.labels(task), run.classes(task))
-        beliefs = obey(run.load(task, "beliefs.npy"), given, run.clean(task)).to(run.device)
-        if previous is not None:
-            opinion = common.probabilities(previous, images[: len(given)], run.recipe().turns)
-            beliefs = relabel(beliefs, opinion)
-        targets[: len(given)] = beliefs
-    return targets
-
-
 def train_task(run: Run, task: int) -> None:
-    seen, recipe, given = run.seen(task), run.recipe(), run.labels(task)
+    seen, recipe, given = run.seen(task), run.recipe(task), run.labels(task)
     if task == 1:
-        images, labels, previous, prior = run.images(task), given, None, []
+        images, labels, opinion, prior = run.images(task), given, None, []
         model = run.network(len(seen) + 1)
     else:
         memory, checkpoint = run.load(task - 1, "memory.pt"), run.load(task - 1, "model.pt")
         images = run.images(task, extra=memory["images"])
         labels, prior = torch.cat([given, memory["labels"]]), checkpoint["prior"]
-        previous = ResNet18.restore(checkpoint).to(run.device).eval()
+        previous = ResNet18.restore(checkpoint).to(run.device)
+        opinion = common.probabilities(previous, images, recipe.turns)
         model = replay.grow(previous, len(run.seen(task - 1)), len(seen) + 1)
 
-    labels = common.positions(labels, seen).to(run.device)
-    targets = plus_targets(run, task, images, labels, previous)
-    balanced_replay(model, previous, images, targets, len(labels) - len(given), recipe)
+    targets = F.one_hot(common.positions(labels, seen).to(run.device), len(seen) + 1).float()
+    if run.settings["filter"]:  # the memory's labels stay as they are
+        own = common.positions(given, run.classes(task))
+        beliefs = obey(run.load(task, "beliefs.npy"), own, run.clean(task)).to(run.device)
+        targets[: len(own)] = beliefs if opinion is None else relabel(beliefs, opinion[: len(own)])
+    balanced_replay(model, images, targets, opinion, len(labels) - len(given), recipe)
     # Its head favours no class, so predictions weigh in how common each class has been.
     kept = given[run.clean(task)]
     prior = prior + [int((kept == label).sum()) for label in run.classes(task)]

@@ -34,15 +34,14 @@ def train_on(
     labels: Tensor,
     pool: Tensor,
     recipe: Recipe,
+    steps: int,
     loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy,
 ) -> None:
     """Train an expert on the rows in pool. Unlike the paper's warm-up, it is left to settle."""
-    steps = recipe.epoch_steps(len(pool))
-    trainer = recipe.trainer(expert, recipe.lr, recipe.epochs * steps, "expert")
-    for _ in range(recipe.epochs):
-        for batch in common.batches(pool, recipe.batch_size, steps):
-            x = common.spatial(common.to_float(images[batch]), recipe.any_orientation)
-            trainer.step(loss(expert(x), labels[batch]))
+    trainer = recipe.trainer(expert, recipe.lr, steps, "expert")
+    for batch in common.batches(pool, recipe.batch_size, steps):
+        x = common.spatial(common.to_float(images[batch]), recipe.any_orientation, recipe.mirror)
+        trainer.step(loss(expert(x), labels[batch]))
 
 
 def decoy_cut(score: Tensor, labelled: Tensor, decoy_weight: float) -> Tensor:
@@ -73,8 +72,8 @@ def one_class_filter(
         halves = [side[~torch.isin(side, held_out)] for side in sides]
         most = max(map(len, halves))  # both sides are drawn equally often
         pool = torch.cat([common.batches(half, most, 1)[0] for half in halves])
-        expert = new_expert(2)
-        train_on(expert, images, (~labelled).long(), pool, replace(recipe, trainer=Trainer))
+        expert, steps = new_expert(2), FOLDS * recipe.epochs * recipe.epoch_steps(len(pool))
+        train_on(expert, images, (~labelled).long(), pool, replace(recipe, trainer=Trainer), steps)
         score[held_out] = common.probabilities(expert, images[held_out], recipe.turns)[:, 0]
     score = score.logit(1e-7)
     cut = decoy_cut(score, labelled, RARE_DECOY_WEIGHT * len(sides[0]) / len(sides[1]))
@@ -105,10 +104,11 @@ def filter_task(
     labels: Tensor,
     new_expert: NewExpert,
     recipe: Recipe,
+    others: int,
 ) -> paper.Selection:
     """find_clean's selection, but for a lone or rare class."""
     counts, alone = labels.bincount().tolist(), len(run.classes(task)) == 1
-    find = partial(filter_lone_class, run, task) if alone else find_clean
+    find = partial(filter_lone_class, run, task) if alone else partial(find_clean, others=others)
     result = find(images, labels, new_expert, recipe)
     rare = [k for k, count in enumerate(counts) if RARE * count < max(counts)]
     for k in rare:

@@ -10,27 +10,31 @@ from folders import pixels
 from support import ledger, storage
 from support.errors import Refusal
 
-FORMAT = 2
+FORMAT = 3
 
 
 def read(work: Path) -> dict[str, Any]:
     info: dict[str, Any] = storage.load(work / "run.json")
     if info["format"] > FORMAT:
         raise Refusal(f"{work} was written by a later release: upgrade dscnl")
-    if info["format"] == 1:
-        upgrade(ledger.Ledger(work, info))
+    if info["format"] < FORMAT:
+        info["settings"]["mirror"], info["mirrored"] = True, 0  # no task of it was ever mirrored
+        if info["format"] == 1:
+            upgrade(ledger.Ledger(work, info))
+        info["format"] = FORMAT
+        storage.save(work / "run.json", info)
     return info
 
 
 def upgrade(run: ledger.Ledger) -> None:
-    """Format 1 to 2. Only run.json changes.
+    """From format 1. Only run.json changes.
 
     Format 1 deleted what a new setting outdated, so all that it recorded has today's settings.
     Its code is taken for today's too, so that the upgrade itself retrains nothing.
     """
     info = run.info
     read = info.pop("read")
-    info |= {"format": 2, "steps": {}, "written": {}, "last_seen": {}}
+    info |= {"steps": {}, "written": {}, "last_seen": {}}
     for checksums in read.values():
         info["last_seen"] |= checksums
     for stage, task in run.steps():
@@ -49,7 +53,6 @@ def upgrade(run: ledger.Ledger) -> None:
         entry["split_by_name"] = entry["held_out"]
     if not info["white"] and has_deep_colour(run.work):
         info["white"] = 2**16 - 1
-    run.save_info()
 
 
 def has_deep_colour(work: Path) -> bool:

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from folders import catalogue, predict, review
-from methods import FOR_OWN_IMAGES, METHODS
+from methods import FOR_OWN_IMAGES, METHODS, handedness
 from support import datasets, devices, formats, ledger, lock, options, storage
 from support.dataset import Dataset
 from support.errors import Refusal
@@ -91,6 +91,7 @@ def describe(run: Run, settings: dict[str, Any], data: Dataset, cut: Cut) -> dic
         "chosen": options.given(args),
         "device": args.device,
         "versions": {name: version(name) for name in ["torch", "numpy", "scikit-learn"]},
+        "mirrored": 0,
         "steps": {},
         "written": {},
         "last_seen": {},
@@ -173,6 +174,21 @@ def check_disk(run: Run, data: Dataset, tasks: list[int]) -> None:
     print(f"writing {needed / 1e6:,.0f} MB of images to {run.work}")
 
 
+def choose_mirroring(run: Run, tasks: list[int]) -> None:
+    """Training mirrors the images of every task before the first that has a handed class."""
+    if run.settings["any_orientation"] or run.method.pretrained or not run.settings["mirror"]:
+        return
+    run.info["mirrored"] = min(run.info["mirrored"], tasks[0] - 1)
+    for task in tasks:
+        drafts = [run.draft(f"task{task}/{name}.npy") for name in ["images", "labels"]]
+        images, labels = (np.load(path, mmap_mode="r") for path in drafts)
+        if run.info["mirrored"] < task - 1 or not handedness.may_mirror(images, labels):
+            break
+        run.info["mirrored"] = task
+    if (last := run.info["mirrored"]) >= tasks[0]:
+        print(f"no class up to task {last} has a left or right, so training mirrors those images")
+
+
 def replace_tasks(run: Run, tasks: list[int], more: list[str]) -> None:
     """Commit the drafts. Of a run that they replace, the last model stays usable."""
     dropped: list[int] = []
@@ -230,5 +246,6 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
     names = [name for task in lost for name in ledger.outputs(1, task)[::-1]] + more * (not new)
     run.publish([name for name in names if not (run.work / name).exists()])
     if new:
+        choose_mirroring(run, new)
         replace_tasks(run, new, more)
     run.save_info()

@@ -106,7 +106,7 @@ class Ledger:
             return self.steps()[:-1]
         stages = [1, *self.method.stages]
         own = [(earlier, task) for earlier in stages if earlier < stage]
-        first = 2 if self.method.relearns else 3
+        first = 2 if self.method.relearns or (self.method.warm and stage == 2) else 3
         return own + [(kept, task - 1) for kept in stages if first <= kept <= stage and task > 1]
 
     def exists(self, stage: int, task: int) -> bool:
@@ -123,6 +123,8 @@ class Ledger:
 
     def inputs(self, stage: int, task: int) -> dict[str, Any]:
         names = [name for source in self.sources(stage, task) for name in outputs(*source)]
+        if self.method.warm and stage == 2:  # an edit of one task's mask leaves the next task's be
+            names = [*outputs(1, task), f"task{task - 1}/expert.pt"]
         read = {n: self.checksum(n) for n in names if n.partition("/")[2] in BUILT_ON.split()}
         used = {name: self.info["settings"][name] for name in options.SETTINGS}
         return {name: checksum for name, checksum in read.items() if checksum} | {

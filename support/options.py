@@ -33,9 +33,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "small": {
         "size": 28,
         "slim": True,
-        "expert_epochs": 6,
-        "expert_lr": 2e-3,
-        "expert_batch_size": 64,
+        "expert_epochs": 4,
+        "expert_lr": 3e-3,
+        "expert_batch_size": 128,
         "epochs": 9,
         "lr": 3e-3,
         "batch_size": 128,
@@ -61,6 +61,7 @@ DEFAULTS: dict[str, Any] = {
     "seed": 0,
     "noise_type": "symmetric",
     "pretrained": None,
+    "mirror": True,
     "filter": True,
     "memory": 500,
     "sampler": "uncertainty",
@@ -131,6 +132,9 @@ SETTINGS = {
     "tasks": option([1], "classes in each task, such as 2,2,3", type=integers),
     "noise_type": option([1], "how labels flip (symmetric)", choices=["symmetric", "pair"]),
     "any_orientation": option([1], 'the images have no "up"', action="store_true"),
+    "mirror": option(
+        [1], "--no-mirror never swaps left and right", action=argparse.BooleanOptionalAction
+    ),
     "pretrained": option(
         [1],
         "pretrained weights: a file, or for frozen a timm name",

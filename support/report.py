@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+import common
 from support import figures, options, storage
 from support.errors import Refusal
 from support.workdir import Run
@@ -100,17 +101,16 @@ def show_accuracy(run: Run, matrix: list[Row], averages: Row, split: str) -> Non
 
 def interval(right: int, count: int) -> list[float]:
     """Wilson's 95% interval, in percent."""
-    from scipy.stats import binomtest  # slow to import, and --predict needs none
-
-    return [100 * float(end) for end in binomtest(right, count).proportion_ci(method="wilson")]
+    z = 1.96
+    reach = z * (right * (count - right) / count + z**2 / 4) ** 0.5
+    return [max(100 * (right + z**2 / 2 + side * reach) / (count + z**2), 0) for side in (-1, 1)]
 
 
 def show_classes(
     run: Run, seen: list[int], true: Tensor, predicted: Tensor, split: str
 ) -> dict[str, Any]:
-    from sklearn.metrics import confusion_matrix  # likewise
-
-    counts = confusion_matrix(true.numpy(), predicted.numpy(), labels=seen)
+    cells = common.positions(true, seen) * len(seen) + common.positions(predicted, seen)
+    counts = cells.bincount(minlength=len(seen) ** 2).view(len(seen), -1).numpy()
     names, totals = [caption(run, label) for label in seen], counts.sum(1)
     shares = 100 * counts / totals.clip(1)[:, None]
     figures.save(figures.confusion(shares, names, split), run.work / "confusion.png")

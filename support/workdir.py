@@ -3,7 +3,7 @@
 import argparse
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import common
 from common import Recipe, ResNet18, Trainer
@@ -115,11 +115,17 @@ class Run(ledger.Ledger):
             np.random.SeedSequence([self.settings["seed"], stage, task]).generate_state(1)[0]
         )
 
-    def recipe(self, prefix: str = "") -> Recipe:
+    def others(self, task: int) -> int:
+        """How many classes outside the task were known when it came."""
+        known = max(len(self.settings["class_order"]), len(self.seen(task)))
+        return known - len(self.classes(task))
+
+    def recipe(self, task: int, prefix: str = "") -> Recipe:
         """The main model's recipe or, with the prefix "expert_", the expert's."""
         epochs, lr, batch = (self.settings[prefix + n] for n in ["epochs", "lr", "batch_size"])
         trainer = MuonTrainer if self.settings["slim"] else Trainer
-        return Recipe(epochs, lr, batch, self.settings["any_orientation"], trainer)
+        mirror = task <= self.info["mirrored"]
+        return Recipe(epochs, lr, batch, self.settings["any_orientation"], trainer, mirror)
 
     def network(self, outputs: int) -> ResNet18:
         """A fresh network of the run's kind, on its device."""
@@ -127,6 +133,19 @@ class Run(ledger.Ledger):
         if self.settings["pretrained"]:
             model.body.load_state_dict(storage.load(self.work / "pretrained.pt"))
         return model.to(self.device)
+
+    def experts(self, task: int) -> Callable[[int], ResNet18]:
+        """Makes a task's experts. A warm method's go on from the last expert, or else model."""
+        names = [name for name in ["expert.pt", "model.pt"] if self.has(task - 1, name)]
+        if not (self.method.warm and names):
+            return self.network
+
+        def warm(outputs: int) -> ResNet18:
+            expert = ResNet18.restore(self.load(task - 1, names[0]))
+            expert.head = nn.Linear(expert.head.in_features, outputs)
+            return expert.to(self.device)
+
+        return warm
 
     def change_settings(self, stage: int) -> None:
         """Take the settings typed after a stage's name. They are saved with its first result."""

@@ -19,7 +19,7 @@ def test_the_full_network_with_torchvisions_weights_is_its_resnet18(tmp_path, ch
         )
     )
     expected = theirs.eval()((4 * x - 2).expand(-1, 3, -1, -1))
-    assert torch.allclose(ours.eval().features(x), expected, atol=1e-3)
+    assert (ours.eval().features(x) - expected).norm() < 0.02 * expected.norm()  # as of bfloat16
 
 
 @pytest.mark.parametrize("any_orientation", [False, True])
@@ -43,8 +43,20 @@ def test_batches_are_full_and_draw_each_sample_equally():
     assert drawn.shape == (10, 4) and drawn.flatten().bincount()[pool].tolist() == [8] * 5
 
 
-def test_orthogonalise_evens_out_singular_values():
-    values = torch.linalg.svdvals(muon.orthogonalise(torch.diag(torch.tensor([10.0, 3, 1]))))
+@pytest.mark.parametrize(("slim", "size"), [(True, 8), (True, 17), (False, 16), (False, 17)])
+def test_gradients_are_sound_at_the_smallest_sizes(slim, size, monkeypatch):
+    torch.manual_seed(0)
+    model, x, norms = common.ResNet18(2, slim=slim), torch.rand(96, 3, size, size), []
+    for _ in "as the machine allows", "in float32":
+        gradients = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+        norms.append(torch.stack([g.norm() for g in gradients if g.ndim == 4]))
+        monkeypatch.setattr(common, "has_bfloat16", lambda _: False)
+    assert torch.allclose(*norms, rtol=0.2)
+
+
+def test_whitening_evens_out_singular_values():
+    x = torch.tensor([[10.0, 0, 0, 0], [2, 3, 0, 0], [0, 0, 1, 0]])
+    values = torch.linalg.svdvals(muon.whitening((x @ x.T)[None])[0] @ x)
     assert values.min() > 0.6 and values.max() < 1.3
 
 

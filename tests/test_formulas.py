@@ -113,14 +113,29 @@ def test_decoy_cut_stops_where_decoys_outweigh_the_labels():
     assert rare.decoy_cut(torch.arange(10.0, 0, -1), labelled, 2) == 3.5
 
 
-@pytest.mark.parametrize(
-    ("plateau", "final", "expected"),
-    [(0.24, 0.10, True), (0.24, 0.17, False), (0.05, 0.0, False)],
-    ids=["wrong labels learnt", "hard classes", "clean labels"],
-)
-def test_learning_by_heart_is_a_large_late_fall_in_misses(plateau, final, expected):
-    misses = tensor([0.5] * 2 + [plateau] * 3 + [final] * 7)
-    assert plus.learnt_by_heart(misses, tensor(final)) is expected
+def test_flips_are_read_off_the_surest_predictions_and_give_the_noise_rate():
+    sureness = torch.linspace(1, 0.51, 200)
+    labels = torch.cat([torch.arange(100) % 20 == 10, torch.arange(100) % 2 == 0]).long()
+    flips, most = sieve.flip_rate(torch.stack([sureness, 1 - sureness], dim=1), labels, z=3)
+    assert flips == approx(5 / 100) and most == approx((5 + 4.5 + 3 * 7.25**0.5) / 100)
+    # At rate 0.3 over 8 classes, 0.3 / 7 flip for every 0.7 that stay.
+    assert sieve.noise_rate((0.3 / 7) / (0.7 + 0.3 / 7), classes=2, others=6) == approx(0.3)
+    assert sieve.noise_rate(0.2, classes=5, others=0) == approx(0.2)
+
+
+def overlapping_classes():
+    """Right labels of two classes, on a tenth of which even the best prediction is wrong."""
+    torch.manual_seed(0)
+    labels = torch.arange(3000) % 2
+    second = (2.6 * (1.3 * (2 * labels - 1) + torch.randn(3000))).sigmoid()
+    return torch.stack([1 - second, second], dim=1), labels
+
+
+def test_hard_classes_are_not_taken_for_noise():
+    p, labels = overlapping_classes()
+    assert (p.argmax(1) != labels).float().mean() > 0.09
+    assert sum(sieve.expected_clean_counts(p, labels)) > 0.95 * 3000
+    assert (plus.beliefs_from(p, labels, 8).argmax(1) == labels).float().mean() > 0.95
 
 
 def test_beliefs_reject_outsiders_and_correct_flips():
@@ -129,15 +144,20 @@ def test_beliefs_reject_outsiders_and_correct_flips():
     labels = torch.where(torch.rand(3000) < 0.05, 1 - truth, truth)
     labels[truth == 2] = torch.randint(2, (1000,))
     probabilities = (8 * torch.eye(3)[truth] + torch.randn(3000, 3)).softmax(1)
-    right = plus.beliefs_from(probabilities, labels).argmax(1) == truth
+    right = plus.beliefs_from(probabilities[:, :2], labels, 12).argmax(1) == truth
     assert right.float().mean() > 0.99 and right[labels != truth].float().mean() > 0.98
+
+
+def test_beliefs_find_mistakes_that_run_one_way():
+    p, labels = blocks(([0.8, 0.1], [8, 2]), ([0.01, 0.98], [0, 10]))
+    assert (plus.beliefs_from(p, labels, 0).argmax(1) == p.argmax(1)).float().mean() > 0.99
 
 
 def test_beliefs_keep_a_class_that_pair_noise_makes_look_like_outsiders():
     p, labels = blocks(
         ([0.4, 0.01, 0.59], [7, 3]), ([0.98, 0.01, 0.01], [5, 0]), ([0.01, 0.98, 0.01], [0, 7])
     )
-    assert (plus.beliefs_from(p, labels).argmax(1) == labels)[labels == 0].float().mean() > 0.98
+    assert (plus.beliefs_from(p[:, :2], labels, 6).argmax(1) == labels).all()
 
 
 def test_votes_and_ranks():
@@ -209,18 +229,16 @@ def test_relabel_shares_out_the_outsider_belief():
 
 
 def test_distillation_hands_on_the_previous_ranking_of_old_classes():
-    expected = 4 * (0.75 * math.log(2) + 0.25 * math.log(2))
-    assert plus.distillation_loss(torch.zeros(1, 4), tensor([[2 * math.log(3), 0, 9]])) == approx(
-        expected
-    )
+    # At temperature 2 the opinion 9:1 is 3:1. The second image is of an old class, and counts 0.
+    logits, opinion = tensor([[2 * math.log(4), 0, 7, 7]] * 2), tensor([[0.45, 0.05, 0.5]] * 2)
+    expected = -4 * (0.75 * math.log(0.8) + 0.25 * math.log(0.2)) / 2
+    assert plus.distillation_loss(logits, opinion, torch.eye(4)[[2, 0]]) == approx(expected)
 
     torch.manual_seed(0)  # no label says anything of the old classes, 0 and 1
-    model, previous = (
-        torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, n)) for n in (4, 3)
-    )
-    previous[1].bias.data = tensor([5.0, 0, 0])
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 4))
     images, targets = torch.full((8, 4, 4, 1), 200, dtype=torch.uint8), torch.eye(4)[[2] * 8]
-    plus.balanced_replay(model, previous, images, targets, 0, common.Recipe(1, 0.05, 8))
+    opinion = tensor([[5.0, 0, 0]] * 8).softmax(1)
+    plus.balanced_replay(model, images, targets, opinion, 0, common.Recipe(1, 0.05, 8))
     logits = common.predict(model, images)[0]
     assert logits[0] - logits[1] > 3
 
@@ -231,9 +249,10 @@ def test_the_paper_preset_is_what_the_paper_states():
     settings = options.complete("paper", {}) | {"any_orientation": True, "pretrained": None}
     assert stated.items() <= settings.items()
     run = workdir.Run(
-        argparse.Namespace(work=Path(), device="cpu"), {"settings": settings, "channels": 3}
+        argparse.Namespace(work=Path(), device="cpu"),
+        {"settings": settings, "channels": 3, "mirrored": 0},
     )
-    assert run.recipe().trainer is common.Trainer
+    assert run.recipe(1).trainer is common.Trainer
     network = run.network(1000)
     assert sum(p.numel() for p in network.parameters()) == 11_689_512
     assert all(p.any() for name, p in network.named_parameters() if name.endswith("weight"))
@@ -256,7 +275,7 @@ def test_clean_overrules_beliefs():
 
 
 def test_a_doubted_label_keeps_its_low_weight_until_it_is_marked_clean():
-    beliefs = tensor([[0.25, 0, 0], [0.25, 0, 0]])
+    beliefs = tensor([[0.25, 0, 0], [0.25, 0, 0]])  # as formats 1 and 2 may have them
     obeyed = plus.obey(beliefs, tensor([0, 0]), tensor([False, True]))
     assert obeyed.tolist() == [[0.25, 0, 0], [1, 0, 0]]
 

@@ -32,6 +32,7 @@ def lab(january, tmp_path):
 def test_the_worst_suspects_are_the_wrong_labels_and_no_purity_is_claimed(lab):
     rows = table(lab / "task1/suspects.csv")
     assert all("wrong" in os.path.basename(row["path"]) for row in rows[:8])
+    assert 6 <= sum(row["kept"] == "no" for row in rows) <= 8
     assert sum(row["kept"] == "yes" for row in rows) == np.load(lab / "task1/clean.npy").sum()
     assert {row["label"] for row in rows} == {"'=1+1", NAMES[1]}
     assert all(os.path.exists(row["path"]) for row in rows) and len(rows) == 98

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -126,7 +127,7 @@ def test_digits_reach_their_floors(tmp_path, method):
         "--epochs",
         6,
         "--expert-epochs",
-        {"dscnl": 5, "plus": 16}[method],
+        {"dscnl": 5, "plus": 8}[method],
         "--memory",
         200,
         *words,
@@ -157,11 +158,22 @@ def test_a_class_of_one_image_and_a_task_without_test_images(tmp_path, method):
     assert report["accuracy_matrix"][1][1] is None and "faa" not in report
 
 
-def test_plus_falls_back_when_its_expert_learns_labels_by_heart():
+def test_plus_holds_labels_out_from_an_expert_that_could_learn_them_by_heart():
     torch.manual_seed(0)
     images, labels = torch.randint(256, (40, 16, 16, 3), dtype=torch.uint8), torch.arange(40) % 2
-    recipe = common.Recipe(epochs=8, batch_size=96)
-    selection = plus.plus_filter(images, labels, common.ResNet18, recipe)
-    assert selection.mixtures
-    assert torch.equal(selection.beliefs.argmax(1), labels)  # so no reject is relabelled
-    assert torch.equal(selection.beliefs.sum(1) == 1, selection.clean)
+    selection = plus.plus_filter(images, labels, common.ResNet18, common.Recipe(epochs=16))
+    assert selection.unlearnt == [0, 1] and selection.clean.all()
+
+
+def test_a_plus_expert_follows_the_last_expert_but_not_the_last_mask(finished, tmp_path):
+    work = shutil.copytree(finished["plus"], tmp_path / "run")
+    clean = np.load(work / "task1/clean.npy")
+    np.save(work / "task1/clean.npy", clean & (np.arange(len(clean)) % 3 > 0))
+    stage(5, work)
+    assert len(results(work)["filter"]) == 2
+
+    shutil.copy(work / "task1/model.pt", work / "task1/expert.pt")
+    stage(5, work)
+    assert len(results(work)["filter"]) == 1
+    stage(2, work, "--task", 2)
+    assert files(work)["task2/expert.pt"] != files(finished["plus"])["task2/expert.pt"]

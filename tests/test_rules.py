@@ -12,7 +12,7 @@ from support import options
 
 
 @pytest.mark.parametrize("method", ["dscnl", "plus"])
-def test_a_task_needs_only_its_own_training_files_and_the_last_memory_and_model(
+def test_a_task_needs_only_its_own_training_files_and_what_the_last_task_kept(
     finished, tmp_path, method
 ):
     expected, work = files(finished[method]), tmp_path / "bare"
@@ -31,7 +31,7 @@ def test_a_task_needs_only_its_own_training_files_and_the_last_memory_and_model(
         made = files(folder)
         assert {"clean.npy", "memory.pt", "model.pt"} <= made.keys()
         assert [name for name in made if made[name] != expected[f"task{task}/{name}"]] == []
-        for name in made.keys() - {"memory.pt", "model.pt"}:
+        for name in made.keys() - {"memory.pt", "model.pt", *["expert.pt"] * (method == "plus")}:
             (folder / name).unlink()
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from folders import predict
-from support import ledger, options, storage, workdir
+from support import formats, ledger, options, storage, workdir
 from support.errors import Refusal
 
 TASKS = [1, 2, 3]
@@ -48,7 +48,13 @@ class World:
     def __init__(self, work, rng):
         self.work, self.rng, self.edits = work, rng, set()
         self.made = {}  # each content that a stage wrote: its settings and the files that it read
-        info = {"program": "dscnl", "format": 2, "device": None, "chosen": {}, "class_names": []}
+        info = {
+            "program": "dscnl",
+            "format": formats.FORMAT,
+            "device": None,
+            "chosen": {},
+            "class_names": [],
+        }
         info |= {"steps": {}, "written": {}, "last_seen": {}, "tasks": [[0], [1], [2]]}
         info["settings"] = dict.fromkeys(options.SETTINGS) | options.complete("small", {})
         run = workdir.Run(arguments(work), info | {"channels": 3, "white": 0})

@@ -1,4 +1,4 @@
-"""Working directories that the first release wrote, made here by that release's own code."""
+"""Working directories of earlier formats, made here by the code of the releases that wrote them."""
 
 import csv
 import json
@@ -14,22 +14,26 @@ from conftest import QUICK, ROOT, files, folder, results, run_all, stage
 
 import common
 
-RELEASE = "1e2c35e"
+RELEASES = {1: "1e2c35e", 2: "2fcde59"}
 OLD_STAGES = """
 import json, runpy, sys
 for script, *words in json.loads(sys.argv[1]):
     sys.argv = [script, *words]
-    runpy.run_path(script, run_name="__main__")
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as stop:
+        assert not stop.code, stop.code
 """
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    """The folder of the runs, and the arguments that made each."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
+@pytest.fixture(scope="module", params=RELEASES)
+def old(request, tmp_path_factory):
+    """The folder of the runs, the arguments that made each, and their format."""
+    version = request.param
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASES[version]], capture_output=True)
     if archive.returncode:
         pytest.skip("needs the project's history")
-    root, code = tmp_path_factory.mktemp("format 1"), tmp_path_factory.mktemp("release")
+    root, code = tmp_path_factory.mktemp("old runs"), tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
     torch.manual_seed(0)
     torch.save(torchvision.models.resnet18().state_dict(), root / "resnet18.pth")
@@ -49,15 +53,17 @@ def old(tmp_path_factory):
             root / "resnet18.pth",
         ],
     }
+    if version > 1:
+        words["dscnl"] += ["--method", "dscnl"]
     commands = []
     for method, own in words.items():
         learn = ["03_sample_memory.py", "04_replay_train.py"]
-        learn = ["experiments/frozen.py"] if method == "frozen" else learn
+        learn = ["experiments/frozen.py"] if (method, version) == ("frozen", 1) else learn
         more = ["--work", root / method, "--device", "cpu", "--predict", january / "test"]
         for script in "01_make_noisy.py", "02_filter.py", *learn, "05_eval.py":
             commands.append([script, "--run-all", *map(str, own + more)])
     subprocess.run([sys.executable, "-c", OLD_STAGES, json.dumps(commands)], cwd=code, check=True)
-    return root, words
+    return root, words, version
 
 
 def predictions(work):
@@ -67,23 +73,27 @@ def predictions(work):
 
 @pytest.mark.parametrize("method", ["dscnl", "plus", "frozen"])
 def test_it_opens_whole_predicts_the_same_and_takes_an_append(old, tmp_path, method, monkeypatch):
-    root, words = old
+    root, words, version = old
     work = shutil.copytree(root / method, tmp_path / "run")
-    assert results(work, "run.json")["format"] == 1
+    assert results(work, "run.json")["format"] == version
     before, report, predicted = files(work / "task1"), results(work), predictions(work)
 
     with monkeypatch.context() as patch:
         patch.delattr(common.Trainer, "step")
-        run_all(*words[method], "--work", work, "--predict", root / "january/test")
-    assert results(work, "run.json")["format"] == 2 and files(work / "task1") == before
+        if version == 1:
+            run_all(*words[method], "--work", work)
+        stage(5, work)  # from format 2 on, a repeated run_all.sh recomputes what other code made
+        stage(5, work, "--predict", root / "january/test")
+    assert results(work, "run.json")["format"] == 3 and files(work / "task1") == before
     assert predictions(work) == predicted
-    assert all(results(work)[name] == report[name] for name in ["faa", "filter", "settings"])
+    assert all(results(work)[name] == report[name] for name in ["faa", "filter"])
+    assert results(work)["settings"] == report["settings"] | {"mirror": True}
 
-    for name in before:  # all that format 1 asked to be kept
+    for name in before:  # all that the docs ask to be kept
         if not name.startswith(("model", "memory", "test")):
             (work / "task1" / name).unlink()
     run_all(folder(tmp_path / "march", {2: 30, 3: 30}), 0, "--work", work, "--append")
-    assert results(work)["faa"] > 85 and results(work)["dscnl"][0] == "0.1.0"
+    assert results(work)["faa"] > 85 and results(work)["dscnl"][0] == f"0.{version}.0"
 
 
 def test_what_was_out_of_date_stays_so(old, tmp_path):
