@@ -140,8 +140,10 @@ class ResNet18(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         # A fixed scaling: statistics of the dataset would be a look at later tasks.
         x = (4 * x - 2).contiguous(memory_format=torch.channels_last)
-        # Tiny images shrink to one pixel, where the CPU's strided bfloat16 gradient is wrong.
-        mixed, features = has_bfloat16(x.device) and min(x.shape[2:]) > 16, []
+        # On a CPU, bfloat16 does not pay in training the slim network, and its strided gradient is
+        # wrong where a tiny image has shrunk to one pixel.
+        exact = min(x.shape[2:]) <= 16 or (self.training and self.shape["slim"])
+        mixed, features = has_bfloat16(x.device) and (x.is_cuda or not exact), []
         with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed):
             for layer in self.body:
                 x = layer(x)

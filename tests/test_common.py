@@ -43,10 +43,10 @@ def test_batches_are_full_and_draw_each_sample_equally():
     assert drawn.shape == (10, 4) and drawn.flatten().bincount()[pool].tolist() == [8] * 5
 
 
-@pytest.mark.parametrize(("slim", "size"), [(True, 8), (True, 17), (False, 16), (False, 17)])
-def test_gradients_are_sound_at_the_smallest_sizes(slim, size, monkeypatch):
+@pytest.mark.parametrize("size", [16, 17])
+def test_gradients_are_sound_at_the_smallest_sizes(size, monkeypatch):
     torch.manual_seed(0)
-    model, x, norms = common.ResNet18(2, slim=slim), torch.rand(96, 3, size, size), []
+    model, x, norms = common.ResNet18(2, slim=False), torch.rand(96, 3, size, size), []
     for _ in "as the machine allows", "in float32":
         gradients = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
         norms.append(torch.stack([g.norm() for g in gradients if g.ndim == 4]))
