@@ -47,7 +47,7 @@ METHODS = {
         unused=("beta",),
         defaults={
             "paper": {"expert_epochs": 8, "expert_lr": 1e-3},
-            "small": {"expert_epochs": 8, "expert_lr": 5e-3},
+            "small": {"expert_epochs": 12, "expert_lr": 5e-3, "lr": 5e-3},
         },
         warm=True,
         beside="dscnl",

@@ -27,7 +27,7 @@ FEWEST_STEPS = 4  # in an epoch: a small task gets smaller batches
 BY_HEART = 700  # an expert with more weights than this for each image must be cross-validated
 FOLDS = 3
 
-MEMORY_SHARE = 0.3  # of each batch
+MEMORY_SHARE = 1 / 3  # of each batch
 UNSEEN_WEIGHT = 0.3  # "a class still to come" is the least reliable of its labels
 DISTILLATION = 0.8  # the weight of the previous model's opinion
 TEMPERATURE = 2.0  # of that opinion
@@ -75,7 +75,8 @@ def beliefs_from(probabilities: Tensor, labels: Tensor, others: int) -> Tensor:
     guess = ((misses - flips) / (chance - flips)).clamp(0, 1)[:, None]
     _, most = sieve.flip_rate(probabilities, labels, z=1.5)
     outsiders = sieve.noise_rate(most, classes, others) * others / (classes + others - 1)
-    explained = min(outsiders / max(float(guess.mean()), 1e-9), 1)
+    # That share is rough, as classes differ in size: three quarters count as all, and one as none.
+    explained = float((2 * outsiders / (guess.mean() + 1e-9) - 0.5).clamp(0, 1))
 
     # Each way in which the image could be, times the chance of its label if it were.
     clear = (1 - guess) * torch.where(missed, flips / (classes - 1), 1 - flips)[:, None]
