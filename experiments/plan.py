@@ -5,6 +5,7 @@ from methods import METHODS
 BASELINES = [name for name, method in METHODS.items() if 2 not in method.stages]
 RATES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
 SEARCHED = [0.0003, 0.001, 0.003, 0.01, 0.03]
+ON_VALIDATION = ["tuning", "lr"]  # the tables that choose settings
 
 # Each table's title, noise rates and rows. A row is what follows --method.
 TABLES: dict[str, tuple[str, list[float], list[str]]] = {
@@ -45,6 +46,15 @@ TABLES: dict[str, tuple[str, list[float], list[str]]] = {
         "Pair noise",
         [0.2, 0.3],
         ["dscnl --noise-type pair", "plus --noise-type pair", "plus --noise-type pair --no-filter"],
+    ),
+    "tuning": (
+        "What the paper preset leaves open, on the validation split",
+        [0.3],
+        [
+            *(f"{method} --lr {lr}" for method in ["dscnl", "plus"] for lr in SEARCHED[:3]),
+            *(f"plus --epochs {epochs}" for epochs in [10, 25]),
+            *(f"plus --expert-epochs {epochs}" for epochs in [4, 16]),
+        ],
     ),
     "lr": (
         "The baselines' learning rates, on the validation split",

@@ -2,7 +2,8 @@
 
     python -m experiments.speed blood 0.3 [run_all.sh's options]
 
-Needs avalanche-lib. The stages are timed as whole commands, start-up included.
+Needs avalanche-lib. It times each stage, then run_all.sh as a whole, repeated when finished and
+with --method plus. All times include start-up.
 """
 
 import argparse
@@ -26,10 +27,10 @@ PEER_EPOCHS = 10
 ROUNDS = 2  # of our rates, before Avalanche's run and again after it: machines drift
 
 
-def measure(*words: str | Path) -> tuple[float, float, str]:
-    """Run Python. Returns the seconds, the peak resident memory in GB, and what it printed."""
+def measure(*words: str | Path, program: str = sys.executable) -> tuple[float, float, str]:
+    """Run a program. Returns the seconds, the peak resident memory in GB, and what it printed."""
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen([program, *words], stdout=subprocess.PIPE, text=True) as child:
         assert child.stdout is not None
         output = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
@@ -48,6 +49,10 @@ def time_stages(arguments: list[str], work: Path) -> float:
     disk = sum(path.stat().st_size for path in work.rglob("*")) / 1e9
     print(f"{'all five':20} {total:6.1f} s {disk:6.2f} GB on disk")
     return total
+
+
+def time_whole(arguments: list[str], work: Path) -> float:
+    return measure(ROOT / "run_all.sh", *arguments, "--work", work, program="bash")[0]
 
 
 def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float]:
@@ -92,10 +97,12 @@ def main() -> None:
     parser.add_argument("--stages-only", action="store_true", help="leave Avalanche out")
     args, arguments = parser.parse_known_args()
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        work = Path(folder)
-        total = time_stages(arguments, work)
+        work, os.environ["PYTHON"] = Path(folder, "run"), sys.executable
+        totals = {"ours": time_stages(arguments, work)}
+        print(f"run_all.sh, repeated: {time_whole(arguments, work):.1f} s")
         if args.stages_only:
             return
+        totals["plus"] = time_whole([*arguments, "--method", "plus"], Path(folder, "plus"))
         counts = [count for count in (0, 1, 2, 4, 8, 16) if count <= (os.cpu_count() or 1)]
         trials = {workers: time_peer(work, 1, workers)[1] for workers in counts}
         workers = max(trials, key=trials.__getitem__)
@@ -106,7 +113,9 @@ def main() -> None:
         before = [our_rates(run) for _ in range(ROUNDS)]
         seconds, peer = time_peer(work, PEER_EPOCHS, workers)
         ours, step, bare = torch.tensor(before + [our_rates(run) for _ in range(ROUNDS)]).mean(0)
-    print(f"Avalanche, {PEER_EPOCHS} epochs a task: {seconds:.1f} s; ours {total / seconds:.2f}x")
+    print(f"Avalanche, {PEER_EPOCHS} epochs a task: {seconds:.1f} s")
+    for name, total in totals.items():
+        print(f"{name}: {total:.1f} s, {total / seconds:.2f}x that")
     print(f"stage 04: {ours:.0f} images a second")
     for name, rate in ("Avalanche", peer), ("the step alone", step), ("forward-backward", bare):
         print(f"{name}: {rate:.0f}; stage 04 runs at {ours / rate:.2f}x that")

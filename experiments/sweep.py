@@ -20,7 +20,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from experiments.plan import TABLES
+from experiments.plan import ON_VALIDATION, TABLES
 from methods import METHODS
 from support import ROOT, formats, ledger, lock, options, report, storage, workdir
 from support.errors import Refusal, one_line_errors
@@ -100,7 +100,7 @@ def plan(sweep: argparse.Namespace, more: list[str]) -> list[list[str]]:
     """run_all.sh's arguments for each run of the table."""
     _, rates, rows = TABLES[sweep.table]
     rows = [row for row in rows if row.split()[0] in sweep.methods]
-    more = [*more, "--split", "val"] if sweep.table == "lr" else more
+    more = [*more, "--split", "val"] if sweep.table in ON_VALIDATION else more
     runs = []
     for seed, rate, row in itertools.product(sweep.seeds, sweep.noise or rates, rows):
         words = [sweep.dataset, f"{rate:g}", "--preset", sweep.preset, "--seed", seed]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from experiments.plan import BASELINES, RATES, SEARCHED, TABLES
+from experiments.plan import BASELINES, ON_VALIDATION, RATES, SEARCHED, TABLES
 from support import figures, options, storage
 from support.errors import Refusal, one_line_errors
 from support.report import PAPER
@@ -116,7 +116,7 @@ def faa_tables(results: Results) -> Iterator[Table]:
     theirs = sorted({noise for row, noise, _ in results.runs if row in others})
     for name, (title, rates, rows) in (TABLES | {"other": ("Other runs", theirs, others)}).items():
         rates = sorted({*rates, *unusual}) if name == "methods" else rates
-        split = "val" if name == "lr" else "test"
+        split = "val" if name in ON_VALIDATION else "test"
         cells = {row: [results.cell(row, rate, split=split) for rate in rates] for row in rows}
         header = ["FAA at noise", *map(str, rates)]
         if name == "lr":  # a row a method, and a column a rate

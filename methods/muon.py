@@ -17,7 +17,7 @@ def whitening(grams: Tensor) -> Tensor:
     """
     squares = grams.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-14
     gram, eye = grams / squares, torch.eye(grams.shape[1], device=grams.device)
-    steps = []
+    steps: list[Tensor] = []
     for _ in range(3):
         gram = steps[-1] @ gram @ steps[-1] if steps else gram
         steps.append(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315).add_(eye, alpha=3.4445))

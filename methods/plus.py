@@ -45,8 +45,8 @@ def outsider_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """-log P(given label), when the last output stands for outsiders, whose labels are random."""
     classes, p = logits.shape[1] - 1, logits.softmax(1)
     own, outsider = of_label(p, labels), p[:, -1]
-    others = 1 - own - outsider
-    return -((1 - FLIP) * own + FLIP * others / (classes - 1) + outsider / classes).log().mean()
+    rest = 1 - own - outsider
+    return -((1 - FLIP) * own + FLIP * rest / (classes - 1) + outsider / classes).log().mean()
 
 
 def miss_rates(sureness: Tensor, missed: Tensor) -> Tensor:
@@ -99,6 +99,7 @@ def plus_filter(
     classes, everything = int(labels.max()) + 1, torch.arange(len(labels), device=labels.device)
     if classes < 2:
         raise ValueError("the filter tells classes apart, so it needs labels of two or more")
+    expert = new_expert(classes + 1)
 
     def learn(pool: Tensor) -> Any:
         nonlocal expert
@@ -110,7 +111,6 @@ def plus_filter(
         return expert
 
     # A label that is learnt by heart leaves no evidence. Where that is near, hold each label out.
-    expert = new_expert(classes + 1)
     if sum(weights.numel() for weights in expert.parameters()) > BY_HEART * len(labels):
         probabilities = sieve.cross_validate(images, labels, learn, recipe.turns, FOLDS)
     else:

@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from pytest import approx
 from torch import tensor
 
 import common
-from experiments import audit, tables
+from experiments import audit, overview, tables
 from experiments.plan import BASELINES
 from methods import baselines
 
@@ -183,6 +184,27 @@ def test_a_printed_command_runs_as_it_is(toy, tmp_path, capsys):
     assert capsys.readouterr().out.splitlines() == lines[1:]
 
 
+def test_the_gpu_steps_run_and_resume_on_a_cpu_at_a_tiny_size(toy, tmp_path):
+    def step(name, **more):
+        words = ["bash", ROOT / "experiments/gpu.sh", name, "--size", 8, "--tasks", 4, *BRIEF]
+        environment = os.environ | {"PYTHON": sys.executable, "DATASET": str(toy)} | more
+        words += ["--noise", 0.3, "--methods", "finetune", "--device", "cpu"]
+        return subprocess.check_output(map(str, words), env=environment, cwd=tmp_path, text=True)
+
+    assert "FAA" in step("first", JOBS="2")
+    assert "FAA" not in step("first")
+    assert "| finetune |" in step("tables")
+
+
+def test_the_overview_has_a_row_for_each_noise_that_plus_ran_at(finished, tmp_path):
+    for method, work in finished.items():
+        (tmp_path / method).mkdir()
+        (tmp_path / method / "results.json").write_text(json.dumps(results(work) | {"noise": 0.3}))
+    ours, papers = (f"{results(finished[method])['faa']:.1f}" for method in ["plus", "dscnl"])
+    _, _, row = overview.overview([tmp_path]).splitlines()
+    assert row.startswith(f"| toy | 0.3 |  |  | {papers} |  | {ours} |")
+
+
 def test_a_cell_gives_mean_spread_and_the_papers_figure():
     assert tables.Cell([1, 2, 6], 84.02).text() == "3.0 ± 2.6 (84.0)"
     assert [tables.Cell([5]).text(), tables.Cell([]).text()] == ["5.0", ""]
@@ -222,5 +244,8 @@ def test_every_table_in_the_results_comes_from_result_files():
             made |= set(map(tables.markdown, tables.all_tables(tables.Results(folder))))
         for path in folder.rglob("*.csv"):
             made.add(tables.as_markdown(list(csv.reader(path.read_text("utf-8").splitlines()))))
+    order = ["blood", "cifar10n-true", "cifar10n-single", "cifar10n-worst", "retina", "breast"]
+    sets = [ROOT / f"experiments/results/{name}-small" for name in [*order, "digits"]]
+    made.add(overview.overview(sets))
     shown = [block.strip() for block in re.findall(r"(?:^\|.*\n)+", page, re.M)]
     assert len(shown) > 10 and [block for block in shown if block not in made] == []

@@ -1,0 +1,68 @@
+"""One table of several sweeps: a row for each set and noise, and a column for each method.
+
+    python -m experiments.overview runs/blood-small runs/retina-small
+
+A baseline whose learning rate was searched in a folder must have test results at one rate only.
+"""
+
+import argparse
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from experiments.plan import TABLES
+from experiments.tables import Cell, Result, Results, as_markdown
+from support.errors import Refusal, one_line_errors
+
+COLUMNS = TABLES["overview"][2]
+NOISES = {
+    "0": (0, ""),
+    "0.3": (0.3, ""),
+    "0.6": (0.6, ""),
+    "pair 0.3": (0.3, " --noise-type pair"),
+}
+
+
+def runs_of(results: Results, row: str, noise: float) -> list[Result]:
+    """A row's test results, one a seed, at whichever learning rate they have."""
+    found = [
+        runs
+        for (name, rate, split), runs in results.runs.items()
+        if (name.partition(" --lr")[0], rate, split) == (results.name(row), noise, "test")
+    ]
+    if len(found) > 1:
+        raise Refusal(
+            f"{row} has test results at several rates: keep the one that validation chose"
+        )
+    return [run for runs in found for run in runs.values()]
+
+
+def kept(run: Result) -> float:
+    return statistics.fmean(100 * task["kept"] / task["images"] for task in run["filter"])
+
+
+def rows(results: Results) -> Iterator[list[str]]:
+    for label, (noise, more) in NOISES.items():
+        runs = {column: runs_of(results, column + more, noise) for column in COLUMNS}
+        if ours := runs["plus"]:
+            cells = [[run["faa"] for run in own] for own in runs.values()]
+            cells.append(list(map(kept, ours)))
+            for measure in "filter_purity", "filter_recall":
+                cells.append([run[measure] for run in ours if run[measure] is not None])
+            yield [results.dataset["name"], label, *(Cell(values).text() for values in cells)]
+
+
+def overview(folders: list[Path]) -> str:
+    header = ["FAA on", "added noise", *COLUMNS, "plus keeps", "purity", "recall"]
+    return as_markdown([header, *(row for folder in folders for row in rows(Results(folder)))])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", type=Path, nargs="+", help="each made by a sweep")
+    print(overview(parser.parse_args().folders))
+
+
+if __name__ == "__main__":
+    with one_line_errors(5):
+        main()
