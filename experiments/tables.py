@@ -116,6 +116,9 @@ def faa_tables(results: Results) -> Iterator[Table]:
     theirs = sorted({noise for row, noise, _ in results.runs if row in others})
     for name, (title, rates, rows) in (TABLES | {"other": ("Other runs", theirs, others)}).items():
         rates = sorted({*rates, *unusual}) if name == "methods" else rates
+        if name == "lr":  # a set with noise of its own is searched with none added
+            searched = {noise for _, noise, split in results.runs if split == "val"}
+            rates = [0] if searched == {0} else rates
         split = "val" if name in ON_VALIDATION else "test"
         cells = {row: [results.cell(row, rate, split=split) for rate in rates] for row in rows}
         header = ["FAA at noise", *map(str, rates)]
