@@ -199,7 +199,8 @@ def test_the_gpu_steps_run_and_resume_on_a_cpu_at_a_tiny_size(toy, tmp_path):
 def test_the_overview_has_a_row_for_each_noise_that_plus_ran_at(finished, tmp_path):
     for method, work in finished.items():
         (tmp_path / method).mkdir()
-        (tmp_path / method / "results.json").write_text(json.dumps(results(work) | {"noise": 0.3}))
+        usual = {"noise": 0.3, "settings": results(work)["settings"] | {"memory": 500}}
+        (tmp_path / method / "results.json").write_text(json.dumps(results(work) | usual))
     ours, papers = (f"{results(finished[method])['faa']:.1f}" for method in ["plus", "dscnl"])
     _, _, row = overview.overview([tmp_path]).splitlines()
     assert row.startswith(f"| toy | 0.3 |  |  | {papers} |  | {ours} |")

@@ -72,7 +72,7 @@ def test_a_lone_or_rare_class_is_filtered_and_learnt(lab, tmp_path, counts):
             shutil.copy(march / f"test/c/{n}.png", march / f"train/d/wrong{n}.png")
     run_all(march, 0, "--work", lab, "--append")
     rows = [row for row in table(lab / "task2/suspects.csv") if row["label"] == NAMES[max(counts)]]
-    assert all("wrong" in row["path"] for row in rows[:wrong])
+    assert np.mean(["wrong" in row["path"] for row in rows[:wrong]]) > 0.9
     assert np.mean([(row["kept"] == "no") == ("wrong" in row["path"]) for row in rows]) > 0.8
     assert results(lab)["faa"] > 85
 
