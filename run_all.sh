@@ -33,15 +33,16 @@ done
 export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}
 # A thread that waits for another soon sleeps. Spinning stalls the run if other programs are busy.
 export GOMP_SPINCOUNT=${GOMP_SPINCOUNT:-10000}
-
-# Take the working directory's lock and start again, so that one lock covers all five stages.
-[[ -n ${DSCNL_LOCK:-} ]] || exec "$PYTHON" "$here/support/lock.py" "$@"
 killed="error: the system killed a stage, most likely for memory: lower --size or the batch sizes"
 trap '(($? != 137)) || echo "$killed" >&2' EXIT
 
-# With --run-all, a stage takes this script's arguments and skips the tasks that it has finished.
-"$PYTHON" "$here/01_make_noisy.py" --run-all "$@"    # corrupt the labels, cut the tasks
-"$PYTHON" "$here/02_filter.py" --run-all "$@"        # pick each task's clean samples
-"$PYTHON" "$here/03_sample_memory.py" --run-all "$@" # fill the replay memory
-"$PYTHON" "$here/04_replay_train.py" --run-all "$@"  # train, task after task
-"$PYTHON" "$here/05_eval.py" --run-all "$@"          # tables, results.json and figures
+stages=(
+    01_make_noisy.py    # corrupt the labels, cut the tasks
+    02_filter.py        # pick each task's clean samples
+    03_sample_memory.py # fill the replay memory
+    04_replay_train.py  # train, task after task
+    05_eval.py          # tables, results.json and figures
+)
+# Each is run as `python STAGE --run-all ARGUMENTS`, and then skips the tasks that it has finished.
+# They share one process, so that torch is loaded once.
+"$PYTHON" "$here/support/in_turn.py" "${stages[*]}" "$@"

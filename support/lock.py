@@ -1,20 +1,15 @@
-"""One command at a time holds a working directory.
-
-As a script, it takes the lock and starts run_all.sh again, so that one lock covers all its stages.
-"""
+"""One command at a time holds a working directory."""
 
 import fcntl
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from support import ROOT, options
-from support.errors import Refusal, one_line_errors
+from support.errors import Refusal
 
-HELD = "DSCNL_LOCK"  # tells the stages what run_all.sh holds, and which folders it made for that
+shared = set[Path]()  # held by run_all.sh for all its stages, which need no lock of their own
 
 
 def is_run(folder: Path) -> bool:
@@ -39,13 +34,13 @@ def check_ours(work: Path, create: bool) -> None:
 
 
 @contextmanager
-def hold(work: Path, create: bool = False) -> Iterator[list[str]]:
-    """Lock a run until the block ends or the process dies. Gives the folders made for it."""
+def hold(work: Path, create: bool = False) -> Iterator[None]:
+    """Lock a run until the block ends or the process dies."""
+    if work in shared:
+        yield
+        return
     check_ours(work, create)
-    held, *made = json.loads(os.environ.get(HELD, '[""]'))
-    inherited = held == str(work.resolve())
-    if not inherited:
-        made = [str(folder) for folder in [work, *work.parents] if not folder.exists()]
+    made = [folder for folder in [work, *work.parents] if not folder.exists()]
     try:
         work.mkdir(parents=True, exist_ok=True)
         file = (work / ".lock").open("ab")
@@ -53,29 +48,16 @@ def hold(work: Path, create: bool = False) -> Iterator[list[str]]:
         raise Refusal(f"cannot write {work} ({error.strerror}): choose another --work") from error
     with file:
         try:
-            if not inherited:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Refusal(f"another run is using {work}: wait, or choose another --work") from None
         except OSError:  # as on some clusters
             print(f"note: the file system of {work} has no locks, so run one command at a time")
-        os.set_inheritable(file.fileno(), True)
         try:
-            yield made
+            yield
         finally:
             if not is_run(work):  # stage 01 refused its input: leave no trace
                 (work / ".lock").unlink()
                 for folder in made:
                     with suppress(OSError):
-                        os.rmdir(folder)
-
-
-def main() -> None:
-    args = options.parse(1, None, ["--run-all", *sys.argv[1:]])
-    with one_line_errors(1), hold(args.work, create=not args.append) as made:
-        environment = os.environ | {HELD: json.dumps([str(args.work.resolve()), *made])}
-        os.execvpe("bash", ["bash", str(ROOT / "run_all.sh"), *sys.argv[1:]], environment)
-
-
-if __name__ == "__main__":
-    main()
+                        folder.rmdir()
