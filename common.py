@@ -140,10 +140,8 @@ class ResNet18(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         # A fixed scaling: statistics of the dataset would be a look at later tasks.
         x = (4 * x - 2).contiguous(memory_format=torch.channels_last)
-        # On a CPU, bfloat16 does not pay in training the slim network, and its strided gradient is
-        # wrong where a tiny image has shrunk to one pixel.
-        exact = min(x.shape[2:]) <= 16 or (self.training and self.shape["slim"])
-        mixed, features = has_bfloat16(x.device) and (x.is_cuda or not exact), []
+        # On a CPU, bfloat16's strided gradient is wrong where a tiny image shrinks to one pixel.
+        mixed, features = has_bfloat16(x.device) and (x.is_cuda or min(x.shape[2:]) > 16), []
         with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed):
             for layer in self.body:
                 x = layer(x)

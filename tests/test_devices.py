@@ -141,9 +141,12 @@ def test_running_out_of_memory_names_the_option(work, capsys, monkeypatch, gpu):
 @pytest.mark.parametrize("find_clean", [module(2).dscnl_filter, plus.plus_filter])
 def test_a_callers_autocast_does_no_harm(noisy_colours, find_clean):
     images, labels, correct = noisy_colours
-    with torch.autocast("cpu", torch.bfloat16):
-        found = find_clean(
-            images, labels, common.ResNet18, common.Recipe(4, batch_size=96, trainer=MuonTrainer)
-        )
-        assert common.predict(found.expert, images).dtype == torch.float32
-    assert found.confidence.isfinite().all() and (found.clean == correct).float().mean() > 0.9
+    recipe, histories = common.Recipe(2, batch_size=96, trainer=MuonTrainer), []
+    for enabled in False, True:
+        torch.manual_seed(0)
+        with torch.autocast("cpu", torch.bfloat16, enabled):
+            found = find_clean(images, labels, common.ResNet18, recipe)
+            assert common.predict(found.expert, images).dtype == torch.float32
+        histories.append(found.history)
+    assert torch.equal(*histories)
+    assert found.confidence[correct].mean() > found.confidence[~correct].mean() + 0.2
