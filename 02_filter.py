@@ -31,6 +31,7 @@ THRESHOLDS = [0.75, 0.5, 0.1, 0]  # on P(clean), one a round
 FOLDS = 2  # of the cross-validation that estimates the noise rate
 OTHERS = 8  # classes outside the task, unless the caller knows: a pair out of ten
 EVIDENCE = 4  # standard errors by which the expert must beat chance to judge a class
+CAUTION = 1.5  # standard errors from the flips that were seen to the most that there can be
 
 NewExpert = Callable[[int], Any]  # gives a fresh network with this many outputs
 Mixture = dict[str, list[float]]  # weights, means and stds: the noisy component, then the clean
@@ -96,6 +97,11 @@ def fit_bgmm(confidence: Tensor, clean_share: float) -> tuple[Tensor, Mixture]:
     return clean - noisy + x - inside, {key: own[:, 0].tolist() for key, own in mixture.items()}
 
 
+def surest_of_each_class(confidence: Tensor, labels: Tensor) -> Tensor:
+    """The rows that are always kept: the later stages need a sample of every class."""
+    return (F.one_hot(labels) * (1 + confidence[:, None])).argmax(0)
+
+
 def select(
     confidence: Tensor, labels: Tensor, expected: list[int], threshold: float
 ) -> tuple[Tensor, list[Mixture]]:
@@ -107,8 +113,7 @@ def select(
         mixtures.append(mixture)
     enough = log_odds.topk(sum(expected)).values[-1]
     selected = log_odds >= enough.maximum(enough.new_tensor(threshold).logit())
-    for k in range(len(expected)):  # the later stages need a sample of every class
-        selected[confidence.masked_fill(labels != k, -1).argmax()] = True
+    selected[surest_of_each_class(confidence, labels)] = True
     return selected, mixtures
 
 
@@ -148,12 +153,18 @@ def noise_rate(flips: float, classes: int, others: int) -> float:
     return wrong / (wrong + 1 - flips)
 
 
-def beats_chance(held_out: Tensor, labels: Tensor, k: int) -> bool:
-    """Whether the images that the expert calls k carry that label more often than chance allows."""
-    called = labels[held_out.argmax(1) == k] == k
-    chance = max(float((labels == k).float().mean()), 1 / held_out.shape[1])
-    spread = math.sqrt(len(called) * chance * (1 - chance))
-    return int(called.sum()) > chance * len(called) + EVIDENCE * spread
+def tally(held_out: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """For each class, how many images the expert calls so, and how many of them have that label."""
+    called = F.one_hot(held_out.argmax(1), held_out.shape[1])
+    return called.sum(0), (called * F.one_hot(labels)).sum(0)
+
+
+def unlearnt(held_out: Tensor, labels: Tensor) -> list[int]:
+    """The classes on which the expert and the labels agree no more than chance allows."""
+    called, agreed = tally(held_out, labels)
+    chance = (labels.bincount() / len(labels)).clamp(min=1 / len(called))
+    spread = (called * chance * (1 - chance)).sqrt()
+    return (agreed <= called * chance + EVIDENCE * spread).nonzero()[:, 0].tolist()
 
 
 def expected_clean_counts(held_out: Tensor, labels: Tensor, others: int = OTHERS) -> list[int]:
@@ -162,19 +173,18 @@ def expected_clean_counts(held_out: Tensor, labels: Tensor, others: int = OTHERS
     Of the images predicted as k, outsiders carry every label equally often. So the lead of label
     k over the other labels is due to class k alone: its clean labels, less its flipped ones.
     """
-    classes, sizes, counts = held_out.shape[1], labels.bincount().tolist(), []
+    classes, sizes, whole = held_out.shape[1], labels.bincount(), unlearnt(held_out, labels)
+    called, agreed = tally(held_out, labels)
+    lead = agreed - (called - agreed) / (classes - 1)
     flips, _ = flip_rate(held_out, labels)
-    for k, size in enumerate(sizes):
-        given = labels[held_out.argmax(1) == k]
-        lead = int((given == k).sum()) - int((given != k).sum()) / (classes - 1)
-        clean = round(lead / (1 - flips / (classes - 1) / (1 - flips)))
-        counts.append(min(size, clean) if beats_chance(held_out, labels, k) else size)
+    counts = (lead / (1 - flips / (classes - 1) / (1 - flips))).minimum(sizes)
+    counts[whole] = sizes[whole].float()
 
     # Hard images shorten the lead too. If noise cannot explain half of it, go by the flips alone.
-    flips, most = flip_rate(held_out, labels, z=1.5)
-    if noise_rate(most, classes, others) < (1 - sum(counts) / len(labels)) / 2:
-        return [round(size * (1 - noise_rate(flips, classes, others))) for size in sizes]
-    return counts
+    flips, most = flip_rate(held_out, labels, CAUTION)
+    if noise_rate(most, classes, others) < (1 - counts.sum() / len(labels)) / 2:
+        counts = counts.maximum(sizes * (1 - noise_rate(flips, classes, others)))
+    return counts.round().long().tolist()
 
 
 def dscnl_filter(
@@ -210,8 +220,8 @@ def dscnl_filter(
         train_expert(expert, images, labels, clean.nonzero()[:, 0], replace(recipe, epochs=1))
         history.append(of_label(common.probabilities(expert, images), labels))
 
-    unlearnt = [k for k in range(len(classes)) if not beats_chance(held_out, labels, k)]
-    return Selection(expert, clean, confidence, torch.stack(history), mixtures, unlearnt)
+    whole = unlearnt(held_out, labels)
+    return Selection(expert, clean, confidence, torch.stack(history), mixtures, whole)
 
 
 def clean_mask(probabilities: Tensor, labels: Tensor, others: int = OTHERS) -> Tensor:

@@ -4,7 +4,7 @@ from methods import METHODS
 
 BASELINES = [name for name, method in METHODS.items() if 2 not in method.stages]
 RATES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
-SEARCHED = [0.0003, 0.001, 0.003, 0.01, 0.03]
+SEARCHED = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03]
 ON_VALIDATION = ["tuning", "lr"]  # the tables that choose settings
 
 # Each table's title, noise rates and rows. A row is what follows --method.
@@ -51,7 +51,7 @@ TABLES: dict[str, tuple[str, list[float], list[str]]] = {
         "What the paper preset leaves open, on the validation split",
         [0.3],
         [
-            *(f"{method} --lr {lr}" for method in ["dscnl", "plus"] for lr in SEARCHED[:3]),
+            *(f"{method} --lr {lr}" for method in ["dscnl", "plus"] for lr in SEARCHED[1:4]),
             *(f"plus --epochs {epochs}" for epochs in [10, 25]),
             *(f"plus --expert-epochs {epochs}" for epochs in [4, 16]),
         ],

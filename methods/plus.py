@@ -1,4 +1,4 @@
-"""--method plus: a filter that knows about outsiders, and replay that learns from every image.
+"""--method plus: a filter that knows about outsiders, and replay that favours no task.
 
 In stage 02 it also writes beliefs.npy, which stage 04 reads: each image's probability of each of
 the task's classes, and of none of them. docs/plus.md explains the method.
@@ -28,7 +28,8 @@ BY_HEART = 700  # an expert with more weights than this for each image must be c
 FOLDS = 3
 
 MEMORY_SHARE = 1 / 3  # of each batch
-UNSEEN_WEIGHT = 0.3  # "a class still to come" is the least reliable of its labels
+MIXED = 1 / 2  # of the replayed images go through Mixup
+HEAD_START = 0.3  # of an old class, as a power of the images that each stored one stands for
 DISTILLATION = 0.8  # the weight of the previous model's opinion
 TEMPERATURE = 2.0  # of that opinion
 
@@ -67,13 +68,14 @@ def beliefs_from(probabilities: Tensor, labels: Tensor, others: int) -> Tensor:
     classes, (sureness, predicted) = probabilities.shape[1], probabilities.max(1)
     missed, chance = predicted != labels, 1 - 1 / classes
     flips, misses = torch.zeros(2, len(labels), device=labels.device)
+    unlearnt = sieve.unlearnt(probabilities, labels)
     for k in predicted.unique().tolist():  # people's mistakes often run one way
         own = predicted == k
         misses[own] = miss_rates(sureness[own], missed[own])
-        if sieve.beats_chance(probabilities, labels, k):
+        if k not in unlearnt:
             flips[own] = sieve.flip_rate(probabilities[own], labels[own])[0]
     guess = ((misses - flips) / (chance - flips)).clamp(0, 1)[:, None]
-    _, most = sieve.flip_rate(probabilities, labels, z=1.5)
+    _, most = sieve.flip_rate(probabilities, labels, sieve.CAUTION)
     outsiders = sieve.noise_rate(most, classes, others) * others / (classes + others - 1)
     # That share is rough, as classes differ in size: three quarters count as all, and one as none.
     explained = float((2 * outsiders / (guess.mean() + 1e-9) - 0.5).clamp(0, 1))
@@ -99,10 +101,8 @@ def plus_filter(
     classes, everything = int(labels.max()) + 1, torch.arange(len(labels), device=labels.device)
     if classes < 2:
         raise ValueError("the filter tells classes apart, so it needs labels of two or more")
-    expert = new_expert(classes + 1)
 
     def learn(pool: Tensor) -> Any:
-        nonlocal expert
         expert = new_expert(classes + 1).to(images.device)
         steps = max(math.ceil(len(pool) / recipe.batch_size), FEWEST_STEPS)
         own = replace(recipe, batch_size=max(math.ceil(len(pool) / steps), 2))
@@ -110,18 +110,18 @@ def plus_filter(
         common.refresh_batch_norm(expert, images)
         return expert
 
+    expert = learn(everything)
     # A label that is learnt by heart leaves no evidence. Where that is near, hold each label out.
     if sum(weights.numel() for weights in expert.parameters()) > BY_HEART * len(labels):
         probabilities = sieve.cross_validate(images, labels, learn, recipe.turns, FOLDS)
     else:
-        probabilities = common.probabilities(learn(everything), images, recipe.turns)[:, :classes]
+        probabilities = common.probabilities(expert, images, recipe.turns)[:, :classes]
 
     beliefs = beliefs_from(probabilities, labels, others)
     history = of_label(probabilities, labels) + (1 - probabilities.sum(1)) / classes
-    unlearnt = [k for k in range(classes) if not sieve.beats_chance(probabilities, labels, k)]
+    unlearnt = sieve.unlearnt(probabilities, labels)
     kept = torch.isin(labels, labels.new_tensor(unlearnt))
-    for k in range(classes):  # the later stages need a sample of every class
-        kept[history.masked_fill(labels != k, -1).argmax()] = True
+    kept[sieve.surest_of_each_class(history, labels)] = True
     beliefs[kept] = F.one_hot(labels[kept], classes + 1).float()
     # The beliefs come in steps. A hair of the expert's own score puts each step in order.
     confidence = of_label(beliefs, labels).lerp(history, 1e-3)
@@ -129,7 +129,7 @@ def plus_filter(
     return Selection(expert, clean, confidence, history[None], [], unlearnt, beliefs=beliefs)
 
 
-# ---- The replay. The head's last output means "a class still to come" ----
+# ---- The replay: old and new classes on equal terms ----
 
 
 def obey(beliefs: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
@@ -140,24 +140,14 @@ def obey(beliefs: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     return torch.where(overruled[:, None], torch.where(clean[:, None], given, rejected), beliefs)
 
 
-def relabel(beliefs: Tensor, opinion: Tensor) -> Tensor:
-    """Soft labels over the old classes, the task's classes, and those still to come.
-
-    The expert says how likely each image is an outsider. The previous model's opinion shares that
-    out between its own classes and its last output, which keeps strangers from passing as old.
-    """
-    outsider = beliefs[:, -1:] * opinion
-    return torch.cat([outsider[:, :-1], beliefs[:, :-1], outsider[:, -1:]], dim=1)
-
-
 def distillation_loss(logits: Tensor, opinion: Tensor, targets: Tensor) -> Tensor:
-    """Keep the previous model's ranking of the old classes, on images that are of none of them.
+    """Keep the previous model's ranking of the old classes, on images not known to be of one.
 
     The memory is soon learnt by heart, and these many images go on telling the old classes apart.
     """
-    old = opinion.shape[1] - 1
-    ranking = ((opinion[:, :old] + 1e-9).log() / TEMPERATURE).softmax(1)
-    not_old = targets[:, old:].sum(1, keepdim=True)
+    old = opinion.shape[1]
+    ranking = ((opinion + 1e-9).log() / TEMPERATURE).softmax(1)
+    not_old = 1 - targets[:, :old].sum(1, keepdim=True)
     return TEMPERATURE**2 * F.cross_entropy(logits[:, :old] / TEMPERATURE, not_old * ranking)
 
 
@@ -168,49 +158,61 @@ def balanced_replay(
     opinion: Tensor | None,
     stored: int,
     recipe: Recipe,
+    stands_for: float = 1,
 ) -> None:
-    """Train on soft targets. The last `stored` images are the memory."""
+    """Train on soft targets. The last `stored` images are the memory, a sample of many more."""
     everything = torch.arange(len(images), device=images.device)
     new, memory = everything.split([len(images) - stored, stored])
     steps = recipe.epochs * recipe.epoch_steps(len(new))
-    parts = [(new, recipe.batch_size)]  # each pool, and how much of a batch it fills
-    if stored:
-        replayed = round(MEMORY_SHARE * recipe.batch_size)
-        parts = [(new, recipe.batch_size - replayed), (memory, replayed)]
+    replayed = round(MEMORY_SHARE * recipe.batch_size) if stored else 0
+    # Each pool, and how much of a batch it fills.
+    parts = [(new, recipe.batch_size - replayed)] + [(memory, replayed)] * bool(stored)
     # With the log of each class's share added in training, the bare head favours none of them.
     counts = torch.stack([size * targets[pool].mean(0) for pool, size in parts]).sum(0)
     log_prior = (counts + 1e-3).log()
-    weight = torch.ones_like(log_prior)
-    weight[-1] = UNSEEN_WEIGHT
+    if opinion is not None:  # unseen images of an old class score below the few that are replayed
+        log_prior[: opinion.shape[1]] -= HEAD_START * math.log(stands_for)
 
     trainer = recipe.trainer(model, recipe.lr, steps, "model")
     for batch in torch.cat([common.batches(pool, size, steps) for pool, size in parts], dim=1):
-        logits = model(common.augment(images[batch], recipe.any_orientation, recipe.mirror))
-        loss = F.cross_entropy(logits + log_prior, targets[batch], weight)
+        x, y = common.augment(images[batch], recipe.any_orientation, recipe.mirror), targets[batch]
+        if mixed := int(MIXED * replayed):
+            lam = replay.draw_lambda(mixed, replay.ALPHA, x.device)
+            x[-mixed:], y[-mixed:] = replay.mixup(x[-mixed:], y[-mixed:], lam)
+        logits = model(x)
+        loss = F.cross_entropy(logits + log_prior, y)
         if opinion is not None:
-            loss = loss + DISTILLATION * distillation_loss(logits, opinion[batch], targets[batch])
+            loss = loss + DISTILLATION * distillation_loss(logits, opinion[batch], y)
         trainer.step(loss)
+
+
+def first_model(run: Run) -> ResNet18:
+    """The first task's expert, which has already studied these images, less its last output."""
+    expert, classes = ResNet18.restore(run.load(1, "expert.pt")), len(run.classes(1))
+    model: ResNet18 = replay.grow(expert.to(run.device), classes, classes)
+    return model
 
 
 def train_task(run: Run, task: int) -> None:
     seen, recipe, given = run.seen(task), run.recipe(task), run.labels(task)
     if task == 1:
-        images, labels, opinion, prior = run.images(task), given, None, []
-        model = run.network(len(seen) + 1)
+        images, labels, opinion, prior, model = run.images(task), given, None, [], first_model(run)
     else:
         memory, checkpoint = run.load(task - 1, "memory.pt"), run.load(task - 1, "model.pt")
         images = run.images(task, extra=memory["images"])
         labels, prior = torch.cat([given, memory["labels"]]), checkpoint["prior"]
         previous = ResNet18.restore(checkpoint).to(run.device)
-        opinion = common.probabilities(previous, images, recipe.turns)
-        model = replay.grow(previous, len(run.seen(task - 1)), len(seen) + 1)
+        opinion = common.probabilities(previous, images, recipe.turns)[:, : len(prior)]
+        model = replay.grow(previous, len(prior), len(seen))
 
-    targets = F.one_hot(common.positions(labels, seen).to(run.device), len(seen) + 1).float()
-    if run.settings["filter"]:  # the memory's labels stay as they are
+    targets = F.one_hot(common.positions(labels, seen), len(seen)).float()
+    if run.settings["filter"]:  # as far as an image is an outsider, it has no target
         own = common.positions(given, run.classes(task))
-        beliefs = obey(run.load(task, "beliefs.npy"), own, run.clean(task)).to(run.device)
-        targets[: len(own)] = beliefs if opinion is None else relabel(beliefs, opinion[: len(own)])
-    balanced_replay(model, images, targets, opinion, len(labels) - len(given), recipe)
+        beliefs = obey(run.load(task, "beliefs.npy"), own, run.clean(task))
+        targets[: len(given), len(prior) :] = beliefs[:, :-1]
+    stored = len(labels) - len(given)
+    stands_for = sum(prior) / max(stored, 1)
+    balanced_replay(model, images, targets.to(run.device), opinion, stored, recipe, stands_for)
     # Its head favours no class, so predictions weigh in how common each class has been.
     kept = given[run.clean(task)]
     prior = prior + [int((kept == label).sum()) for label in run.classes(task)]

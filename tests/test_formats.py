@@ -14,7 +14,7 @@ from conftest import QUICK, ROOT, files, folder, results, run_all, stage
 
 import common
 
-RELEASES = {1: "1e2c35e", 2: "2fcde59"}
+RELEASES = {1: "1e2c35e", 2: "2fcde59", 3: "2048b26"}
 OLD_STAGES = """
 import json, runpy, sys
 for script, *words in json.loads(sys.argv[1]):
