@@ -241,9 +241,9 @@ class Trainer:
         self.optimiser.zero_grad()
 
     def step(self, loss: Tensor) -> None:
-        loss.backward()
         progress = (self.done + 0.5) / self.steps
         with torch.autocast(loss.device.type, enabled=False):
+            loss.backward()
             self.update(self.lr * (1 if self.steady else min(progress / 0.1, (1 - progress) / 0.9)))
         torch.clear_autocast_cache()  # a caller's autocast would go on using the old weights
         self.done += 1

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from common import Trainer
 
 MOMENTUM = 0.85
-REUSE = 4  # steps that share one whitening: the faint directions change slowly
 
 
 def whitening(grams: Tensor) -> Tensor:
@@ -45,25 +44,17 @@ class MuonTrainer(Trainer):
         self.momenta: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)  # by width, to stack
         for kernel in (p for p in model.parameters() if p.ndim == 4):
             self.momenta[len(kernel)][kernel] = torch.zeros_like(as_matrix(kernel))
-        self.whitenings: dict[int, Tensor] = {}
-        self.lengths: dict[Tensor, Tensor] = {}  # of each kernel's step, when last whitened anew
 
     @torch.no_grad()
     def update(self, lr: float) -> None:
-        anew = self.done < REUSE or self.done % REUSE == 0
-        for width, momenta in self.momenta.items():
+        for momenta in self.momenta.values():
             aheads = []
             for kernel, momentum in momenta.items():
                 assert kernel.grad is not None
                 gradient, kernel.grad = as_matrix(kernel.grad), None  # AdamW now passes it by
                 momentum.lerp_(gradient, 1 - MOMENTUM)
                 aheads.append(gradient.lerp_(momentum, MOMENTUM))  # Nesterov
-            if anew:
-                self.whitenings[width] = whitening(torch.stack([x @ x.T for x in aheads]))
-            for kernel, q, ahead in zip(momenta, self.whitenings[width], aheads, strict=True):
-                step = q @ ahead
-                length = step.norm() + 1e-12  # an older whitening may stretch it far too much
-                if anew:
-                    self.lengths[kernel] = length
-                as_matrix(kernel).addcmul_(step, self.lengths[kernel] / length, value=-10 * lr)
+            whitened = whitening(torch.stack([ahead @ ahead.T for ahead in aheads]))
+            for kernel, q, ahead in zip(momenta, whitened, aheads, strict=True):
+                as_matrix(kernel).addmm_(q, ahead, alpha=-10 * lr)
         super().update(lr)

@@ -60,16 +60,6 @@ def test_whitening_evens_out_singular_values():
     assert values.min() > 0.6 and values.max() < 1.3
 
 
-def test_a_reused_whitening_does_not_stretch_the_step():
-    model = torch.nn.Conv2d(4, 4, 1, bias=False)
-    trainer, moved = muon.MuonTrainer(model, 0.01, 99, "model", steady=True), []
-    for step in range(muon.REUSE + 2):  # the last gradient is huge, in a direction not seen before
-        before, row = model.weight.detach().clone(), int(step > muon.REUSE)
-        trainer.step(model.weight[row].sum() * 1000**row)
-        moved.append(float((model.weight.detach() - before).norm()))
-    assert 0.06 < moved[-2] < 0.13 and moved[-1] == pytest.approx(moved[-2], rel=1e-3)
-
-
 def test_positions():
     assert common.positions(torch.tensor([7, 2, 7, 0]), [2, 7, 0]).tolist() == [1, 0, 1, 2]
 
