@@ -18,11 +18,14 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 import common
 import methods
 from experiments.tables import publish
 from methods import plus
+from methods.plus import relabel
 from support import devices, workdir
 from support.errors import Refusal, one_line_errors
 from support.workdir import Run
@@ -33,6 +36,15 @@ sieve, sampler, replay, evaluate = map(
 STAGES = {2: sieve.filter_task, 3: sampler.sample_task, 4: replay.train_task}
 
 
+def no_relabelling(beliefs: Tensor, opinion: Tensor) -> Tensor:
+    """Every outsider counts as a class still to come."""
+    return relabel(beliefs, F.pad(torch.ones_like(opinion[:, :1]), (opinion.shape[1] - 1, 0)))
+
+
+def fresh_model(run: Run) -> common.ResNet18:
+    return run.network(len(run.classes(1)) + 1)
+
+
 # Each row's first stage that differs, and the change.
 ROWS: dict[str, tuple[int, Callable[[Run], Any]]] = {
     "no limit on outsiders": (2, lambda _: patch.object(sieve, "noise_rate", lambda *_: 1)),
@@ -41,12 +53,10 @@ ROWS: dict[str, tuple[int, Callable[[Run], Any]]] = {
         lambda run: patch.object(run, "experts", lambda _: run.network),
     ),
     "the paper's replay": (4, lambda _: patch.object(plus, "train_task", replay.train_task)),
-    "the first model from nothing": (
-        4,
-        lambda _: patch.object(plus, "first_model", lambda run: run.network(len(run.classes(1)))),
-    ),
+    "the first model from nothing": (4, lambda _: patch.object(plus, "first_model", fresh_model)),
     "no head start for old classes": (4, lambda _: patch.object(plus, "HEAD_START", 0)),
     "no Mixup": (4, lambda _: patch.object(plus, "MIXED", 0)),
+    "no relabelling": (4, lambda _: patch.object(plus, "relabel", no_relabelling)),
     "no distillation": (4, lambda _: patch.object(plus, "DISTILLATION", 0)),
     "no mirroring in stage 04": (4, lambda run: patch.dict(run.info, mirrored=0)),
 }

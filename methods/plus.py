@@ -1,4 +1,4 @@
-"""--method plus: a filter that knows about outsiders, and replay that favours no task.
+"""--method plus: a filter that knows about outsiders, and replay that learns from every image.
 
 In stage 02 it also writes beliefs.npy, which stage 04 reads: each image's probability of each of
 the task's classes, and of none of them. docs/plus.md explains the method.
@@ -22,12 +22,13 @@ sieve: Any = import_module("02_filter")
 replay: Any = import_module("04_replay_train")
 
 FLIP = 0.1  # the chance that its expert allows for a wrong label on one of its own classes
-SEEN = 2.0  # on the odds of a guess, as an expert leans toward the labels that it has seen
+SEEN = 1.5  # on the odds of a guess, as an expert leans toward the labels that it has seen
 FEWEST_STEPS = 4  # in an epoch: a small task gets smaller batches
 BY_HEART = 700  # an expert with more weights than this for each image must be cross-validated
 FOLDS = 3
 
 MEMORY_SHARE = 1 / 3  # of each batch
+UNSEEN_WEIGHT = 0.3  # "a class still to come" is the least reliable of its labels
 MIXED = 1 / 2  # of the replayed images go through Mixup
 HEAD_START = 0.3  # of an old class, as a power of the images that each stored one stands for
 DISTILLATION = 0.8  # the weight of the previous model's opinion
@@ -129,7 +130,7 @@ def plus_filter(
     return Selection(expert, clean, confidence, history[None], [], unlearnt, beliefs=beliefs)
 
 
-# ---- The replay: old and new classes on equal terms ----
+# ---- The replay. The head's last output means "a class still to come" ----
 
 
 def obey(beliefs: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
@@ -140,14 +141,24 @@ def obey(beliefs: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     return torch.where(overruled[:, None], torch.where(clean[:, None], given, rejected), beliefs)
 
 
+def relabel(beliefs: Tensor, opinion: Tensor) -> Tensor:
+    """Soft labels over the old classes, the task's classes, and those still to come.
+
+    The expert says how likely each image is an outsider. The previous model's opinion shares that
+    out between its own classes and its last output, which keeps strangers from passing as old.
+    """
+    outsider = beliefs[:, -1:] * opinion
+    return torch.cat([outsider[:, :-1], beliefs[:, :-1], outsider[:, -1:]], dim=1)
+
+
 def distillation_loss(logits: Tensor, opinion: Tensor, targets: Tensor) -> Tensor:
-    """Keep the previous model's ranking of the old classes, on images not known to be of one.
+    """Keep the previous model's ranking of the old classes, on images that are of none of them.
 
     The memory is soon learnt by heart, and these many images go on telling the old classes apart.
     """
-    old = opinion.shape[1]
-    ranking = ((opinion + 1e-9).log() / TEMPERATURE).softmax(1)
-    not_old = 1 - targets[:, :old].sum(1, keepdim=True)
+    old = opinion.shape[1] - 1
+    ranking = ((opinion[:, :old] + 1e-9).log() / TEMPERATURE).softmax(1)
+    not_old = targets[:, old:].sum(1, keepdim=True)
     return TEMPERATURE**2 * F.cross_entropy(logits[:, :old] / TEMPERATURE, not_old * ranking)
 
 
@@ -171,7 +182,9 @@ def balanced_replay(
     counts = torch.stack([size * targets[pool].mean(0) for pool, size in parts]).sum(0)
     log_prior = (counts + 1e-3).log()
     if opinion is not None:  # unseen images of an old class score below the few that are replayed
-        log_prior[: opinion.shape[1]] -= HEAD_START * math.log(stands_for)
+        log_prior[: opinion.shape[1] - 1] -= HEAD_START * math.log(stands_for)
+    weight = torch.ones_like(log_prior)
+    weight[-1] = UNSEEN_WEIGHT
 
     trainer = recipe.trainer(model, recipe.lr, steps, "model")
     for batch in torch.cat([common.batches(pool, size, steps) for pool, size in parts], dim=1):
@@ -180,16 +193,16 @@ def balanced_replay(
             lam = replay.draw_lambda(mixed, replay.ALPHA, x.device)
             x[-mixed:], y[-mixed:] = replay.mixup(x[-mixed:], y[-mixed:], lam)
         logits = model(x)
-        loss = F.cross_entropy(logits + log_prior, y)
+        loss = F.cross_entropy(logits + log_prior, y, weight)
         if opinion is not None:
             loss = loss + DISTILLATION * distillation_loss(logits, opinion[batch], y)
         trainer.step(loss)
 
 
 def first_model(run: Run) -> ResNet18:
-    """The first task's expert, which has already studied these images, less its last output."""
+    """The first task's expert, which has already studied these images."""
     expert, classes = ResNet18.restore(run.load(1, "expert.pt")), len(run.classes(1))
-    model: ResNet18 = replay.grow(expert.to(run.device), classes, classes)
+    model: ResNet18 = replay.grow(expert.to(run.device), classes, classes + 1)
     return model
 
 
@@ -202,17 +215,17 @@ def train_task(run: Run, task: int) -> None:
         images = run.images(task, extra=memory["images"])
         labels, prior = torch.cat([given, memory["labels"]]), checkpoint["prior"]
         previous = ResNet18.restore(checkpoint).to(run.device)
-        opinion = common.probabilities(previous, images, recipe.turns)[:, : len(prior)]
-        model = replay.grow(previous, len(prior), len(seen))
+        opinion = common.probabilities(previous, images, recipe.turns)
+        model = replay.grow(previous, len(prior), len(seen) + 1)
 
-    targets = F.one_hot(common.positions(labels, seen), len(seen)).float()
-    if run.settings["filter"]:  # as far as an image is an outsider, it has no target
+    targets = F.one_hot(common.positions(labels, seen).to(run.device), len(seen) + 1).float()
+    if run.settings["filter"]:  # the memory's labels stay as they are
         own = common.positions(given, run.classes(task))
-        beliefs = obey(run.load(task, "beliefs.npy"), own, run.clean(task))
-        targets[: len(given), len(prior) :] = beliefs[:, :-1]
+        beliefs = obey(run.load(task, "beliefs.npy"), own, run.clean(task)).to(run.device)
+        targets[: len(own)] = beliefs if opinion is None else relabel(beliefs, opinion[: len(own)])
     stored = len(labels) - len(given)
     stands_for = sum(prior) / max(stored, 1)
-    balanced_replay(model, images, targets.to(run.device), opinion, stored, recipe, stands_for)
+    balanced_replay(model, images, targets, opinion, stored, recipe, stands_for)
     # Its head favours no class, so predictions weigh in how common each class has been.
     kept = given[run.clean(task)]
     prior = prior + [int((kept == label).sum()) for label in run.classes(task)]

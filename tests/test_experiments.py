@@ -228,7 +228,7 @@ def test_the_ablations_score_copies(finished, tmp_path, monkeypatch):
     stage("ablate_plus", work)
     stage("ablate_filter", work, "--task", 1, "--rows", 1, 2)
     rows = table(work / "ablation.csv")
-    assert len(rows) == 9 and rows[0]["test FAA"] == f"{results(work)['faa']:.1f}"
+    assert len(rows) == 10 and rows[0]["test FAA"] == f"{results(work)['faa']:.1f}"
     assert all(float(row["purity"]) > 80 for row in table(work / "filter-ablation.csv"))
     assert files(finished["plus"]).items() < files(work).items()
 

@@ -235,26 +235,30 @@ def test_a_grown_head_keeps_the_old_answers():
     assert logits.shape == (2, 5) and torch.allclose(logits[:, :2], previous(x)[:, :2], atol=1e-6)
 
 
+def test_relabel_shares_out_the_outsider_belief():
+    targets = plus.relabel(tensor([[0.1, 0.1, 0.8]]), tensor([[0.5, 0.25, 0.25]]))
+    assert targets[0].tolist() == approx([0.4, 0.2, 0.1, 0.1, 0.2])
+
+
 def test_an_old_class_gets_a_head_start_for_the_images_that_its_memory_stands_for():
     torch.manual_seed(0)  # the images tell nothing, and the last four are the memory
-    images, targets = torch.zeros(8, 1, 1, 1, dtype=torch.uint8), torch.eye(2)[[1] * 4 + [0] * 4]
-    targets[:2] = 0  # outsiders, which count for no class
-    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(1, 2))
-    plus.balanced_replay(model, images, targets, torch.ones(8, 1), 4, common.Recipe(8, 0.1, 48), 20)
+    images, targets = torch.zeros(8, 1, 1, 1, dtype=torch.uint8), torch.eye(3)[[1] * 4 + [0] * 4]
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(1, 3))
+    plus.balanced_replay(model, images, targets, torch.ones(8, 2), 4, common.Recipe(8, 0.1, 48), 20)
     logits = common.predict(model, images)[0]
     assert logits[0] - logits[1] == approx(0.3 * math.log(20), abs=0.05)
 
 
 def test_distillation_hands_on_the_previous_ranking_of_old_classes():
     # At temperature 2 the opinion 9:1 is 3:1. The second image is of an old class, and counts 0.
-    logits, opinion = tensor([[2 * math.log(4), 0, 7, 7]] * 2), tensor([[0.9, 0.1]] * 2)
+    logits, opinion = tensor([[2 * math.log(4), 0, 7, 7]] * 2), tensor([[0.45, 0.05, 0.5]] * 2)
     expected = -4 * (0.75 * math.log(0.8) + 0.25 * math.log(0.2)) / 2
     assert plus.distillation_loss(logits, opinion, torch.eye(4)[[2, 0]]) == approx(expected)
 
     torch.manual_seed(0)  # no label says anything of the old classes, 0 and 1
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 4))
     images, targets = torch.full((8, 4, 4, 1), 200, dtype=torch.uint8), torch.eye(4)[[2] * 8]
-    opinion = tensor([[5.0, 0]] * 8).softmax(1)
+    opinion = tensor([[5.0, 0, 0]] * 8).softmax(1)
     plus.balanced_replay(model, images, targets, opinion, 0, common.Recipe(1, 0.05, 8))
     logits = common.predict(model, images)[0]
     assert logits[0] - logits[1] > 3
