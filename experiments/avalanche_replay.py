@@ -3,7 +3,7 @@
     python -m experiments.avalanche_replay runs/blood-0.3-er --check
 
 It is the peer in speed.py. With --check it takes the run's method (er or der) and our optimiser
-and schedule, and prints the test FAA to compare with the run's own.
+and schedule, so that its test FAA compares with the run's own.
 """
 
 import argparse
@@ -65,7 +65,8 @@ def print_faa(run: workdir.Run, model: common.ResNet18) -> None:
         accuracies.append(
             100 * (predicted == run.load(task, "test_labels.npy")).float().mean().item()
         )
-    print(f"FAA {np.mean(accuracies):.1f}, by task", *(f"{value:.1f}" for value in accuracies))
+    print("accuracy by task:", *(f"{value:.1f}" for value in accuracies))
+    print(f"FAA: {np.mean(accuracies):.1f}")
 
 
 def main() -> None:
@@ -101,8 +102,7 @@ def main() -> None:
             use_our_trainer(strategy, recipe, len(task))
         strategy.train(experience, num_workers=args.workers, persistent_workers=args.workers > 0)
     rate = sum(sizes) / (time.perf_counter() - start)
-    if args.check:
-        print_faa(run, model)
+    print_faa(run, model)
     print(f"images a second: {rate:.0f}")
 
 

@@ -7,7 +7,8 @@
 #   first    dscnl and plus at noise 0.3 and 0.6
 #   tune     their learning rates and epochs, on the validation split
 #   table    the paper's Table 2, er and der first
-#   speed    each stage's time and memory, beside Avalanche (needs avalanche-lib)
+#   speed    whole commands and stage 04, beside Avalanche (needs avalanche-lib)
+#   memory   the peak GPU memory, in one epoch on generated images of PathMNIST's shape
 #   tables   what is finished so far, in runs/blood-paper/tables
 #
 # DATASET=path takes another set, and JOBS=4 lets four runs of a step share the card.
@@ -34,9 +35,14 @@ table)
     sweep methods
     ;;
 speed) "$PYTHON" -m experiments.speed "$dataset" 0.3 --preset paper "${options[@]}" ;;
+memory)
+    mkdir -p runs
+    [[ -f runs/generated.npz ]] || "$PYTHON" -m experiments.generate runs/generated.npz
+    bash "$root/run_all.sh" runs/generated.npz 0.3 --preset paper --epochs 1 --expert-epochs 1 "${options[@]}"
+    ;;
 tables) "$PYTHON" -m experiments.tables "$out" ;;
 *)
-    echo "error: give a step: check, first, tune, table, speed or tables" >&2
+    echo "error: give a step: check, first, tune, table, speed, memory or tables" >&2
     exit 2
     ;;
 esac

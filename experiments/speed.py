@@ -2,8 +2,8 @@
 
     python -m experiments.speed blood 0.3 [run_all.sh's options]
 
-Needs avalanche-lib. It times each stage, then run_all.sh as a whole, repeated when finished and
-with --method plus. All times include start-up.
+Needs avalanche-lib. It gives the time and the FAA of whole commands, start-up included, and then
+stage 04's images a second. --stages-only gives each stage's time and memory instead.
 """
 
 import argparse
@@ -21,9 +21,10 @@ import torch
 import torch.nn.functional as F
 
 import common
-from support import PACKAGE, ROOT, devices, formats, options, workdir
+from support import PACKAGE, ROOT, devices, formats, options, storage, workdir
 
 PEER_EPOCHS = 10
+COMMANDS = ["dscnl", "plus", "plus --epochs 4 --expert-epochs 6"]  # what follows --method
 ROUNDS = 2  # of our rates, before Avalanche's run and again after it: machines drift
 
 
@@ -40,7 +41,7 @@ def measure(*words: str | Path, program: str = sys.executable) -> tuple[float, f
     return time.perf_counter() - start, usage.ru_maxrss * unit / 1e9, output
 
 
-def time_stages(arguments: list[str], work: Path) -> float:
+def time_stages(arguments: list[str], work: Path) -> None:
     total = 0.0
     for script in options.STAGES.values():
         seconds, memory, _ = measure(ROOT / script, "--run-all", *arguments, "--work", work)
@@ -48,18 +49,18 @@ def time_stages(arguments: list[str], work: Path) -> float:
         total += seconds
     disk = sum(path.stat().st_size for path in work.rglob("*")) / 1e9
     print(f"{'all five':20} {total:6.1f} s {disk:6.2f} GB on disk")
-    return total
 
 
 def time_whole(arguments: list[str], work: Path) -> float:
     return measure(ROOT / "run_all.sh", *arguments, "--work", work, program="bash")[0]
 
 
-def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float]:
-    """Avalanche's seconds as a whole command, and its images a second while it trains."""
+def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float, float]:
+    """Avalanche's seconds as a whole command, its FAA, and its images a second while it trains."""
     peer = "-W", "ignore", "-m", f"{PACKAGE}experiments.avalanche_replay"
     seconds, _, output = measure(*peer, work, f"--epochs={epochs}", f"--workers={workers}")
-    return seconds, float(output.split()[-1])
+    faa, rate = (float(line.split()[-1]) for line in output.splitlines()[-2:])
+    return seconds, faa, rate
 
 
 def our_rates(run: workdir.Run) -> tuple[float, float, float]:
@@ -94,28 +95,32 @@ def our_rates(run: workdir.Run) -> tuple[float, float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--stages-only", action="store_true", help="leave Avalanche out")
+    parser.add_argument("--stages-only", action="store_true", help="needs no Avalanche")
     args, arguments = parser.parse_known_args()
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        work, os.environ["PYTHON"] = Path(folder, "run"), sys.executable
-        totals = {"ours": time_stages(arguments, work)}
-        print(f"run_all.sh, repeated: {time_whole(arguments, work):.1f} s")
+        os.environ["PYTHON"] = sys.executable
         if args.stages_only:
-            return
-        totals["plus"] = time_whole([*arguments, "--method", "plus"], Path(folder, "plus"))
+            return time_stages(arguments, Path(folder, "run"))
+        rows = {}
+        for number, command in enumerate(COMMANDS):
+            work, words = Path(folder, str(number)), [*arguments, "--method", *command.split()]
+            rows[command] = time_whole(words, work), storage.load(work / "results.json")["faa"]
+        print(f"a finished run_all.sh, repeated: {time_whole(words, work):.1f} s")
+
+        work = Path(folder, "0")
         counts = [count for count in (0, 1, 2, 4, 8, 16) if count <= (os.cpu_count() or 1)]
-        trials = {workers: time_peer(work, 1, workers)[1] for workers in counts}
+        trials = {workers: time_peer(work, 1, workers)[2] for workers in counts}
         workers = max(trials, key=trials.__getitem__)
         print("Avalanche by worker count:", {count: round(rate) for count, rate in trials.items()})
 
         devices.tune_process()
         run = workdir.Run(argparse.Namespace(work=work, device=None), formats.read(work))
         before = [our_rates(run) for _ in range(ROUNDS)]
-        seconds, peer = time_peer(work, PEER_EPOCHS, workers)
+        seconds, peer_faa, peer = time_peer(work, PEER_EPOCHS, workers)
         ours, step, bare = torch.tensor(before + [our_rates(run) for _ in range(ROUNDS)]).mean(0)
-    print(f"Avalanche, {PEER_EPOCHS} epochs a task: {seconds:.1f} s")
-    for name, total in totals.items():
-        print(f"{name}: {total:.1f} s, {total / seconds:.2f}x that")
+    rows[f"Avalanche, {PEER_EPOCHS} epochs a task"] = seconds, peer_faa
+    for name, (total, faa) in rows.items():
+        print(f"{name}: {total:.1f} s, {total / seconds:.2f}x Avalanche's; FAA {faa:.1f}")
     print(f"stage 04: {ours:.0f} images a second")
     for name, rate in ("Avalanche", peer), ("the step alone", step), ("forward-backward", bare):
         print(f"{name}: {rate:.0f}; stage 04 runs at {ours / rate:.2f}x that")

@@ -236,6 +236,8 @@ class Run(ledger.Ledger):
             self.commit([(stage, task)])
             if (stage, task) == self.steps()[-1]:
                 (self.work / PREVIOUS).unlink(missing_ok=True)
+        if tasks and self.device.type == "cuda":
+            print(f"peak GPU memory: {torch.cuda.max_memory_reserved(self.device) / 1e9:.1f} GB")
         self.print_next()
 
 

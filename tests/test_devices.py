@@ -31,6 +31,7 @@ def fake_cuda(monkeypatch):
     monkeypatch.setattr(devices, "pick", lambda name: CUDA)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a pretend GPU")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: 2_500_000_000)
     with FakeCuda():
         yield
 
@@ -54,7 +55,9 @@ def test_the_pretend_gpu_catches_mistakes(fake_cuda, mistake):
 @pytest.mark.parametrize("method", ["dscnl", "plus", "si", "agem", "derpp", "er-ace", "joint"])
 def test_no_method_mixes_devices(fake_cuda, toy, tmp_path, method, capsys):
     run_all(toy, 0.2, *BRIEF, "--method", method, "--work", tmp_path)
-    assert "on cuda:0 (a pretend GPU)" in capsys.readouterr().out and "faa" in results(tmp_path)
+    said = capsys.readouterr().out
+    assert "on cuda:0 (a pretend GPU)" in said and "peak GPU memory: 2.5 GB" in said
+    assert "faa" in results(tmp_path)
 
 
 @pytest.mark.parametrize("method", ["plus", "frozen"])
