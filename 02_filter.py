@@ -5,7 +5,7 @@ Writes  clean.npy       the clean subset, as a mask
         confidence.npy  how far the expert believes each label, from 0 to 1
         history.npy     its probability of each label in each epoch and round (Eq. 5's terms)
         expert.pt       the expert, which casts stage 03's votes
-        filter.json     the estimated noise rate and the fitted mixtures
+        filter.json     the estimated noise rate, the fitted mixtures and any unlearnt classes
         suspects.csv    the labels for a person to review, worst first
 
 The functions number a task's classes from 0. An "outsider" is an image whose true class is not
@@ -245,11 +245,12 @@ def filter_task(run: workdir.Run, task: int) -> None:
 
     kept = int(found.clean.sum())
     noise = 1 - kept / len(labels) if run.settings["filter"] else None
+    fitted = {"estimated_noise": noise, "mixtures": found.mixtures, "unlearnt": found.unlearnt}
     run.save(task, "clean.npy", found.clean)
     run.save(task, "confidence.npy", found.confidence)
     run.save(task, "history.npy", found.history)
     run.save(task, "expert.pt", found.expert.checkpoint(run.classes(task)))
-    run.save(task, "filter.json", {"estimated_noise": noise, "mixtures": found.mixtures})
+    run.save(task, "filter.json", fitted)
     run.save(task, "suspects.csv", review.suspects(run, task, found.confidence, found.clean))
     for k in found.unlearnt:
         name = run.info["class_names"][run.classes(task)[k]]

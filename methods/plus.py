@@ -200,9 +200,12 @@ def balanced_replay(
 
 
 def first_model(run: Run) -> ResNet18:
-    """The first task's expert, which has already studied these images."""
-    expert, classes = ResNet18.restore(run.load(1, "expert.pt")), len(run.classes(1))
-    model: ResNet18 = replay.grow(expert.to(run.device), classes, classes + 1)
+    """The first task's expert, if it learnt every class. If not, it only knows labels by heart."""
+    classes = len(run.classes(1))
+    if not run.settings["filter"] or run.load(1, "filter.json").get("unlearnt"):
+        return run.network(classes + 1)
+    expert = ResNet18.restore(run.load(1, "expert.pt")).to(run.device)
+    model: ResNet18 = replay.grow(expert, classes, classes + 1)
     return model
 
 
