@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The whole pipeline: about two minutes on two CPU cores for blood, and 40 s for digits.
+# The whole pipeline: about two minutes on two CPU cores for blood, and one for digits.
 #
 #   bash run_all.sh blood 0.3 [options]    # --help lists the options
 #   bash run_all.sh digits 0.3             # needs no download

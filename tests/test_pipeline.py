@@ -1,5 +1,6 @@
 """The pipeline end to end, as people run it."""
 
+import argparse
 import fcntl
 import os
 import re
@@ -16,7 +17,7 @@ from conftest import QUICK, ROOT, files, results, run_all, stage, toy_arrays
 
 import common
 from methods import plus
-from support import lock
+from support import formats, lock, workdir
 from support.errors import Refusal
 
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable}
@@ -177,3 +178,13 @@ def test_a_plus_expert_follows_the_last_expert_but_not_the_last_mask(finished, t
     assert len(results(work)["filter"]) == 1
     stage(2, work, "--task", 2)
     assert files(work)["task2/expert.pt"] != files(finished["plus"])["task2/expert.pt"]
+
+
+def test_plus_starts_from_its_first_expert_only_if_that_learnt_every_class(finished, tmp_path):
+    work = shutil.copytree(finished["plus"], tmp_path / "work")
+    run = workdir.Run(argparse.Namespace(work=work, device="cpu"), formats.read(work))
+    stem = run.load(1, "expert.pt")["state"]["body.0.0.weight"]
+    assert run.load(1, "filter.json")["unlearnt"] == []
+    assert plus.first_model(run).state_dict()["body.0.0.weight"].equal(stem)
+    (work / "task1/filter.json").write_text('{"unlearnt": [1]}')
+    assert not plus.first_model(run).state_dict()["body.0.0.weight"].equal(stem)
