@@ -78,7 +78,8 @@ def tiff_values(file: Any, path: Path) -> np.ndarray:
 
 def square(image: Image.Image, orientation: Any, size: int) -> Image.Image:
     """Upright, and squeezed to a square."""
-    image.info.clear()  # Pillow would write the other tags anew, and fail on odd ones
+    for tags in "exif", "Raw profile type exif", "XML:com.adobe.xmp", "xmp":
+        image.info.pop(tags, None)  # Pillow would write them anew, and fail on odd ones
     image.getexif()[ExifTags.Base.Orientation] = orientation
     ImageOps.exif_transpose(image, in_place=True)
     return image.resize((size, size), Image.Resampling.BICUBIC)

@@ -227,7 +227,8 @@ def train_task(run: Run, task: int) -> None:
         beliefs = obey(run.load(task, "beliefs.npy"), own, run.clean(task)).to(run.device)
         targets[: len(own)] = beliefs if opinion is None else relabel(beliefs, opinion[: len(own)])
     stored = len(labels) - len(given)
-    stands_for = sum(prior) / max(stored, 1)
+    # A task that is no larger than the memory is learnt by heart too, and has no lead to offset.
+    stands_for = sum(prior) / stored if len(given) > stored > 0 else 1
     balanced_replay(model, images, targets, opinion, stored, recipe, stands_for)
     # Its head favours no class, so predictions weigh in how common each class has been.
     kept = given[run.clean(task)]
