@@ -122,8 +122,8 @@ def filter_task(
             result.mixtures[k] = {}
     result.unlearnt = [k for k in result.unlearnt if k not in rare]
 
-    # What a filter here does not believe of a label, it gives to "an image of some other class".
-    sure = result.confidence[:, None]
+    # The confidences here only rank. So a kept label counts in full, and the rest are outsiders.
+    sure = result.clean[:, None].float()
     beliefs = torch.cat([sure * F.one_hot(labels, len(counts)), 1 - sure], dim=1)
     if hasattr(result, "beliefs"):
         judged_here = torch.isin(labels, labels.new_tensor(rare))[:, None]
