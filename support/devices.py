@@ -80,5 +80,5 @@ def tune_process() -> None:
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands each step's buffers back to the kernel, and faults them in again.
         libc = ctypes.CDLL(None)
-        libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-        libc.mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        libc.mallopt(-4, 0)  # M_MMAP_MAX: large buffers come from the heap too
+        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
