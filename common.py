@@ -75,10 +75,11 @@ def of_label(scores: Tensor, labels: Tensor) -> Tensor:
 # ---- The network ----
 
 
-def has_bfloat16(device: torch.device) -> bool:
+def uses_bfloat16(device: torch.device, side: int) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.get_device_capability(device) >= (8, 0))
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    # On a CPU, bfloat16's strided gradient is wrong where a tiny image shrinks to one pixel.
+    return side > 16 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def conv_bn(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
@@ -140,8 +141,8 @@ class ResNet18(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         # A fixed scaling: statistics of the dataset would be a look at later tasks.
         x = (4 * x - 2).contiguous(memory_format=torch.channels_last)
-        # On a CPU, bfloat16's strided gradient is wrong where a tiny image shrinks to one pixel.
-        mixed, features = has_bfloat16(x.device) and (x.is_cuda or min(x.shape[2:]) > 16), []
+        mixed = uses_bfloat16(x.device, side=min(x.shape[2:]))
+        features = []
         with torch.autocast(x.device.type, torch.bfloat16, enabled=mixed):
             for layer in self.body:
                 x = layer(x)

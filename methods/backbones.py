@@ -48,7 +48,7 @@ def describe(name: str, size: int, file: str | None = None) -> Network:
 
 class Extractor:
     def __init__(self, network: Network, size: int, channels: int, device: torch.device) -> None:
-        self.network, self.device = network, device
+        self.network, self.size, self.device = network, size, device
         if "name" in network:
             self.model = create(network["name"], size)
             self.model.load_state_dict(network["state"])
@@ -69,7 +69,7 @@ class Extractor:
     def __call__(self, count: int, read: Any) -> Tensor:
         """float16 (count, D) on the CPU. read(rows) gives a slice of the uint8 images."""
         features, starts = torch.empty(0), range(0, count, BATCH)
-        mixed = "name" in self.network and common.has_bfloat16(self.device)
+        mixed = "name" in self.network and common.uses_bfloat16(self.device, self.size)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):  # casts weights once
             for start in tqdm(starts, "features", leave=False, unit="batch", disable=None):
                 rows = slice(start, start + BATCH)

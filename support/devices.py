@@ -10,6 +10,7 @@ import warnings
 
 import torch
 
+import common
 from support.errors import Refusal
 
 
@@ -72,7 +73,12 @@ def pick(name: str | None) -> torch.device:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu ({torch.get_num_threads()} threads)"
+    threads = torch.get_num_threads()
+    return "cpu (1 thread)" if threads == 1 else f"cpu ({threads} threads)"
+
+
+def precision(device: torch.device, size: int) -> str:
+    return "bfloat16" if common.uses_bfloat16(device, size) else "float32"
 
 
 def tune_process() -> None:

@@ -215,8 +215,11 @@ class Ledger:
                 self.info["written"].pop(name, None)
                 self.info["last_seen"].pop(name, None)
 
-    def commit(self, steps: list[Step], *more: str) -> None:
-        """Replace these steps' files, and any more that are named, with their drafts."""
+    def commit(self, steps: list[Step], *more: str, **how: str) -> None:
+        """Replace these steps' files, and any more that are named, with their drafts.
+
+        The keywords go into each step's record.
+        """
         names = [*(name for step in steps for name in outputs(*step)), *more]
         for name in names:
             self.set_aside(name)
@@ -228,6 +231,5 @@ class Ledger:
         for stage, task in (step for step in steps if self.exists(*step)):
             inputs = self.inputs(stage, task)
             self.info["last_seen"] |= {name: inputs[name] for name in inputs if "/" in name}
-            how = {"code": code(stage, self.method)} if stage > 1 else {}
             self.info["steps"][stamp(stage, task)] = {"inputs": inputs, "dscnl": release()} | how
         self.save_info()

@@ -157,8 +157,9 @@ def begin(run: Run, split: str) -> dict[str, Any]:
     about = {
         name: run.info[name] for name in ["dataset", "noise", "appended", "settings", "versions"]
     }
-    about |= {"dscnl": sorted({record["dscnl"] for _, record in records}), "code": sorted(code)}
-    return about | {"split": split, "paper": paper_figures(run)}
+    for name in "dscnl", "device", "precision":  # a run that was resumed can have several
+        about[name] = sorted({record[name] for _, record in records if name in record})
+    return about | {"code": sorted(code), "split": split, "paper": paper_figures(run)}
 
 
 def finish(run: Run, results: dict[str, Any]) -> None:

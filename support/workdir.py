@@ -233,7 +233,12 @@ class Run(ledger.Ledger):
         tasks = self.plan(stage)
         for task in tasks:
             yield task
-            self.commit([(stage, task)])
+            self.commit(
+                [(stage, task)],
+                code=ledger.code(stage, self.method),
+                device=devices.describe(self.device),
+                precision=devices.precision(self.device, self.settings["size"]),
+            )
             if (stage, task) == self.steps()[-1]:
                 (self.work / PREVIOUS).unlink(missing_ok=True)
         if tasks and self.device.type == "cuda":

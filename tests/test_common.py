@@ -50,7 +50,7 @@ def test_gradients_are_sound_at_the_smallest_sizes(size, monkeypatch):
     for _ in "as the machine allows", "in float32":
         gradients = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
         norms.append(torch.stack([g.norm() for g in gradients if g.ndim == 4]))
-        monkeypatch.setattr(common, "has_bfloat16", lambda _: False)
+        monkeypatch.setattr(common, "uses_bfloat16", lambda device, side: False)
     assert torch.allclose(*norms, rtol=0.2)
 
 
