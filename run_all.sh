@@ -12,15 +12,7 @@ here=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 
 if [[ -z ${PYTHON:-} ]]; then
     PYTHON=$here/.venv/bin/python
-    # The copy is made last, so a set-up that broke off, or is out of date, starts again.
-    if [[ ! -x $PYTHON ]] || ! cmp -s "$here/requirements.txt" "$here/.venv/requirements.txt"; then
-        python3 -c 'import sys; sys.version_info < (3, 10) and sys.exit(
-            "error: python3 is older than 3.10: put a newer one first on the PATH")'
-        echo "Setting up $here/.venv: a few minutes, once"
-        python3 -m venv --clear "$here/.venv"
-        "$PYTHON" -m pip install --quiet --requirement "$here/requirements.txt" pytest
-        cp "$here/requirements.txt" "$here/.venv/requirements.txt"
-    fi
+    bash "$here/support/set_up.sh" # makes .venv if need be, with the torch that fits the GPU
 fi
 
 if [[ ${1:-} == test ]]; then

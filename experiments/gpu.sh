@@ -3,12 +3,12 @@
 #
 #   bash experiments/gpu.sh STEP [run_all.sh's options, such as --data-dir DIR]
 #
-#   check    the CUDA tests
+#   check    the CUDA tests: a few steps of dscnl, plus, er and frozen under the paper preset
 #   first    dscnl and plus at noise 0.3 and 0.6
 #   tune     their learning rates and epochs, on the validation split
 #   table    the paper's Table 2, er and der first
 #   speed    whole commands and stage 04, beside Avalanche (needs avalanche-lib)
-#   memory   the peak GPU memory, in one epoch on generated images of PathMNIST's shape
+#   memory   the GPU memory that training needs, in one epoch on generated images of PathMNIST's shape
 #   tables   what is finished so far, in runs/blood-paper/tables
 #
 # DATASET=path takes another set, and JOBS=4 lets four runs of a step share the card.

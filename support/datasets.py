@@ -2,8 +2,6 @@
 
 import argparse
 import os
-import socket
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,14 +10,13 @@ import numpy as np
 from folders import tables
 from folders.dataset import load_files
 from folders.scale import White
-from support.arrays import load_npz
+from support.arrays import Damaged, load_npz
 from support.dataset import Dataset
 from support.errors import Refusal
 from support.storage import digest
 
 MEDMNIST_SIZES = [28, 64, 128, 224]
 NO_UP = {"bloodmnist", "pathmnist", "dermamnist", "tissuemnist"}  # cells, tissue and skin
-PATIENCE = 30  # seconds of silence after which a download has failed
 
 
 def load_digits() -> Dataset:
@@ -37,24 +34,6 @@ def load_digits() -> Dataset:
     return Dataset("digits", labels, lambda split: images[rows[split]], names, checksum, [8, 8])
 
 
-def download(url: str, checksum: str, path: Path) -> None:
-    from torchvision.datasets.utils import download_url  # the call that medmnist itself makes
-
-    print(f"downloading {url}", flush=True)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    socket.setdefaulttimeout(PATIENCE)
-    # Apart from the real name, so that a broken download is never taken for the user's own file.
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        try:
-            download_url(url, folder, path.name, checksum)
-        except Exception as error:
-            raise Refusal(
-                f"the download failed ({error}): fetch {url} (MD5 {checksum}) and save it as "
-                f"{path}, or try the dataset digits, which needs no download"
-            ) from error
-        Path(folder, path.name).replace(path)
-
-
 def medmnist_flag(name: str) -> str | None:
     from medmnist import INFO  # slow to import
 
@@ -64,6 +43,8 @@ def medmnist_flag(name: str) -> str | None:
 
 def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
     from medmnist.info import DEFAULT_ROOT, INFO
+
+    from support.download import download  # slow to import
 
     flag = medmnist_flag(name)
     usable = [flag for flag in INFO if "3d" not in flag and "multi-label" not in INFO[flag]["task"]]
@@ -80,12 +61,19 @@ def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
 
     info, suffix = INFO[flag], "" if size == 28 else f"_{size}"
     path = Path(root, f"{flag}{suffix}.npz").expanduser()
+    url, checksum = info[f"url{suffix}"], info[f"MD5{suffix}"]
     if not path.exists():
-        download(info[f"url{suffix}"], info[f"MD5{suffix}"], path)
-    data = load_npz(path, None)
+        download(url, checksum, path)
+    try:
+        data = load_npz(path, None)
+    except Damaged:
+        raise Refusal(
+            f"{path} is truncated or damaged: delete it and repeat the command, or fetch {url} "
+            f"(MD5 {checksum}) in its place"
+        ) from None
     if data.class_names != list(info["label"]):
         raise Refusal(f"{path} lacks the classes of {flag}: give its path as the dataset instead")
-    official = data.md5 == info[f"MD5{suffix}"]
+    official = data.md5 == checksum
     if not official:
         print(f"note: {path} is not the official MedMNIST file (its MD5 is {data.md5})")
     names = list(info["label"].values())

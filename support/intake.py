@@ -33,7 +33,7 @@ class Intake(NamedTuple):
 
 
 def choose_settings(run: Run, repeat: bool) -> dict[str, Any]:
-    device, typed = devices.pick(run.args.device or run.info.get("device")), options.given(run.args)
+    device, typed = run.device, options.given(run.args)
     unasked = {"preset": "paper" if device.type == "cuda" else "small"}
     if datasets.own_files(run.args.dataset):
         unasked["method"] = FOR_OWN_IMAGES
@@ -90,6 +90,7 @@ def describe(run: Run, settings: dict[str, Any], data: Dataset, cut: Cut) -> dic
         | {"class_order": order, "tasks": sizes, "any_orientation": any_orientation},
         "chosen": options.given(args),
         "device": args.device,
+        "began_on": run.device.type,
         "versions": {name: version(name) for name in ["torch", "numpy", "scikit-learn"]},
         "mirrored": 0,
         "steps": {},

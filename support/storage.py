@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 import torch
@@ -29,10 +29,14 @@ def md5(path: Path) -> str:
 
 @cache
 def read_md5(path: Path, *_status: int) -> str:
-    checksum = hashlib.md5(usedforsecurity=False)
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum.update(block)
+        return md5_of(file)
+
+
+def md5_of(file: IO[bytes]) -> str:
+    checksum = hashlib.md5(usedforsecurity=False)
+    while block := file.read(2**20):
+        checksum.update(block)
     return checksum.hexdigest()
 
 

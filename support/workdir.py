@@ -31,7 +31,7 @@ class Run(ledger.Ledger):
 
     @cached_property
     def device(self) -> torch.device:
-        return devices.pick(self.args.device or self.info["device"])
+        return devices.pick(self.args.device or self.info.get("device"))
 
     # ---- Files ----
 
@@ -226,23 +226,34 @@ class Run(ledger.Ledger):
             raise Refusal(f"stage {source:02} {state} for task {task}: first run {first}")
         return tasks
 
+    def check_gpu_is_still_there(self) -> None:
+        """A run began on a GPU if it says so, or if it got the paper preset without asking."""
+        had_gpu = self.info.get("began_on") == "cuda" or "preset" not in self.info["chosen"]
+        unasked = self.device.type == "cpu" and not (self.args.device or self.info["device"])
+        if self.settings["preset"] == "paper" and had_gpu and unasked:
+            raise Refusal(
+                f"{self.work} began on a GPU, and there is none here: go on where there is one, "
+                "or give --device cpu, on which the paper preset takes hours"
+            )
+
     def todo(self, stage: int) -> Iterator[int]:
         """Each task that a stage must compute. What it saves is committed before the next."""
         check_task(self.args.task, len(self.tasks))
         self.change_settings(stage)
         tasks = self.plan(stage)
-        for task in tasks:
-            yield task
-            self.commit(
-                [(stage, task)],
-                code=ledger.code(stage, self.method),
-                device=devices.describe(self.device),
-                precision=devices.precision(self.device, self.settings["size"]),
-            )
-            if (stage, task) == self.steps()[-1]:
-                (self.work / PREVIOUS).unlink(missing_ok=True)
-        if tasks and self.device.type == "cuda":
-            print(f"peak GPU memory: {torch.cuda.max_memory_reserved(self.device) / 1e9:.1f} GB")
+        if tasks:
+            self.check_gpu_is_still_there()
+        with devices.report_memory(self.device):
+            for task in tasks:
+                yield task
+                self.commit(
+                    [(stage, task)],
+                    code=ledger.code(stage, self.method),
+                    device=devices.describe(self.device),
+                    precision=devices.precision(self.device, self.settings["size"]),
+                )
+                if (stage, task) == self.steps()[-1]:
+                    (self.work / PREVIOUS).unlink(missing_ok=True)
         self.print_next()
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+import common
 from support import PACKAGE, options
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -19,6 +20,7 @@ QUICK = ["--preset", "small", "--device", "cpu", "--size", "8", "--batch-size", 
 QUICK += ["--expert-batch-size", "96"]
 QUICK += ["--epochs", "4", "--expert-epochs", "2", "--memory", "40"]
 FROZEN = ["--preset", "small", "--size", "8", "--pretrained", "tiny_vit_for_tests"]
+PAPER_METHODS = ["dscnl", "plus", "er", "frozen"]
 NAMES = ["=1+1", "cost $5 to $^", "c", "d", "e"]
 
 
@@ -40,6 +42,18 @@ def stage(number, *words):
 def run_all(*words, last=5):
     for number in range(1, last + 1):
         stage(number, "--run-all", *words)
+
+
+def few_steps(tmp_path, monkeypatch, method, *words):
+    """The results of the paper preset, cut to a few steps on a few images."""
+    monkeypatch.setattr(common, "MIN_EPOCH", 1)
+    monkeypatch.setattr(common, "refresh_batch_norm", lambda *_: None)
+    arrays = {name: array[:16] for name, array in toy_arrays().items()}
+    np.savez(tmp_path / "few.npz", **arrays)
+    brief = ["--epochs", 1, "--expert-epochs", 1, "--batch-size", 8, "--expert-batch-size", 8]
+    words = ["--preset", "paper", "--method", method, *brief, *words]
+    run_all(tmp_path / "few.npz", 0, *words, "--work", tmp_path / "run")
+    return results(tmp_path / "run")
 
 
 def refusal(capsys, number, *words):

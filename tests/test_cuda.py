@@ -3,11 +3,12 @@
 import json
 
 import pytest
+import timm
 import torch
-from conftest import QUICK, module, run_all, stage
+from conftest import PAPER_METHODS, QUICK, few_steps, module, run_all, stage
 
 import common
-from methods import muon
+from methods import METHODS, muon
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -18,6 +19,18 @@ def test_it_learns_on_cuda_and_the_files_open_on_a_cpu(toy, tmp_path, method):
     assert json.loads((tmp_path / "results.json").read_text())["faa"] > 85
     stage(5, tmp_path, "--device", "cpu")
     assert json.loads((tmp_path / "results.json").read_text())["faa"] > 85
+
+
+@pytest.mark.parametrize("method", PAPER_METHODS)
+def test_the_paper_preset_runs_on_cuda_at_its_own_size(tmp_path, monkeypatch, method):
+    words = ["--device", "cuda"]
+    if method == "frozen":  # DINOv2-S itself, with weights that need no download
+        network = timm.create_model(METHODS["frozen"].pretrained)
+        torch.save(network.state_dict(), tmp_path / "dinov2.pth")
+        words += ["--pretrained", tmp_path / "dinov2.pth"]
+    report = few_steps(tmp_path, monkeypatch, method, *words)
+    assert report["settings"]["size"] >= 128 and "faa" in report
+    assert [name[:4] for name in report["device"]] == ["cuda"]
 
 
 @pytest.mark.parametrize("trainer_class", [common.Trainer, muon.MuonTrainer])

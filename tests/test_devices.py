@@ -1,10 +1,21 @@
-"""Choosing a device, and device mistakes that can be caught with no GPU."""
+"""Device mistakes that can be caught with no GPU."""
 
-import shutil
+import re
 
 import pytest
 import torch
-from conftest import FROZEN, QUICK, folder, module, refusal, results, run_all, stage
+from conftest import (
+    FROZEN,
+    PAPER_METHODS,
+    QUICK,
+    few_steps,
+    folder,
+    module,
+    refusal,
+    results,
+    run_all,
+    stage,
+)
 from fake_cuda import CUDA, FakeCuda
 
 import common
@@ -31,7 +42,8 @@ def fake_cuda(monkeypatch):
     monkeypatch.setattr(devices, "pick", lambda name: CUDA)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a pretend GPU")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
-    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: 2_500_000_000)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 2_500_000_000)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
     with FakeCuda():
         yield
 
@@ -56,7 +68,7 @@ def test_the_pretend_gpu_catches_mistakes(fake_cuda, mistake):
 def test_no_method_mixes_devices(fake_cuda, toy, tmp_path, method, capsys):
     run_all(toy, 0.2, *BRIEF, "--method", method, "--work", tmp_path)
     said = capsys.readouterr().out
-    assert "on cuda:0 (a pretend GPU)" in said and "peak GPU memory: 2.5 GB" in said
+    assert "on cuda:0 (a pretend GPU)" in said and "training needs 2.5 GB" in said
     assert "faa" in results(tmp_path)
 
 
@@ -72,61 +84,51 @@ def test_no_append_or_prediction_mixes_devices(tiny_timm, fake_cuda, tmp_path, m
     assert (work / "predictions.csv").exists()
 
 
-@pytest.fixture
-def machine(monkeypatch):
-    """Sets what nvidia-smi and torch report. Gives the devices on which a kernel is then tried."""
+@pytest.mark.parametrize("method", PAPER_METHODS)
+def test_the_paper_preset_runs_in_bfloat16(fake_cuda, tmp_path, method, monkeypatch, tiny_timm):
+    kinds, autocast = set(), torch.autocast
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch, "autocast", lambda _, *more, **how: autocast("cpu", *more, **how))
 
-    def make(gpus, usable, error=None):
-        def try_kernel(device):
-            tried.append(str(device))
-            if error:
-                raise RuntimeError(error)
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Conv2d):
+            kinds.add(output.dtype)
 
-        tried = []
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(devices, "nvidia_gpus", lambda: gpus)
-        monkeypatch.setattr(devices, "try_kernel", try_kernel)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(usable))
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: usable)
-        return tried
-
-    return make
+    smaller = FROZEN[2:] if method == "frozen" else ["--size", 20]
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        report = few_steps(tmp_path, monkeypatch, method, *smaller)
+    assert torch.bfloat16 in kinds and report["precision"] == ["bfloat16"]
+    assert report["device"] == ["cuda:0 (a pretend GPU)"] and "faa" in report
 
 
-@pytest.mark.parametrize(
-    ("gpu", "usable", "error", "advice"),
-    [
-        (["A100", "535.104", "8.0"], 0, None, "whl/cu126"),
-        (["V100", "580.65", "7.0"], 1, "CUDA error: no kernel image is available\nmore", "cu126"),
-        (["RTX 4090", "580.65", "8.9"], 0, None, "whl/cu130"),
-        (["RTX 5090", "570.86", "12.0"], 0, None, "driver to 580"),
-        (["T4", "470.82", "7.5"], 0, None, "driver to 525"),
-        (["A100", "580.65", "8.0"], 1, "CUDA error: busy or unavailable", "another --device"),
-    ],
-)
-def test_a_gpu_that_torch_cannot_use_stops_the_run(
-    machine, gpu, usable, error, advice, tmp_path, capsys
-):
-    machine([gpu], usable, error)
-    message = refusal(capsys, 1, "blood", 0.3, "--data-dir", tmp_path, "--work", tmp_path / "run")
-    assert advice in message and "--device cpu" in message and not list(tmp_path.iterdir())
-    assert devices.pick("cpu").type == "cpu"
+def test_the_memory_that_is_reported_leaves_out_the_first_step(fake_cuda, monkeypatch, capsys):
+    peak = [0]
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: peak.append(0))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: peak[-1])
+    with devices.report_memory(CUDA):
+        for uses in [40e9, 2e9, 2e9], [50e9, 3e9], [60e9]:
+            model = torch.nn.Linear(1, 1)
+            trainer = common.Trainer(model, 0.1, len(uses), "model")
+            for use in uses:
+                peak[-1] = max(peak[-1], use)
+                trainer.step(model(torch.ones(1)).sum())
+    assert "training needs 3.0 GB" in capsys.readouterr().out
 
 
-def test_the_gpu_that_is_named_is_the_one_tried(machine, monkeypatch):
-    tried = machine([["A100", "580.65", "8.0"]] * 2, 2)
-    assert str(devices.pick("cuda:1")) == "cuda:1" and tried == ["cuda:1"]
-    machine([["A100", "580.65", "8.0"]], 0)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert devices.pick(None).type == "cpu"
-
-
-def test_nvidia_smi_is_read(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text(f"#!{shutil.which('sh')}\necho 'Tesla V100, 535.1, 7.0'")
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert devices.nvidia_gpus() == []
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    assert devices.nvidia_gpus() == [["Tesla V100", "535.1", "7.0"]]
+@pytest.mark.parametrize("typed", [[], ["--preset", "paper"]])
+def test_a_paper_run_does_not_go_on_without_its_gpu(toy, tmp_path, monkeypatch, capsys, typed):
+    words = [toy, 0.2, *typed, "--size", 8, "--no-filter", "--expert-epochs", 1, "--tasks", 4]
+    words += ["--expert-batch-size", 384, "--work", tmp_path]
+    monkeypatch.setattr(devices, "describe", str)
+    monkeypatch.setattr(devices, "pick", lambda name: CUDA)
+    stage(1, *words)
+    monkeypatch.setattr(devices, "pick", lambda name: torch.device("cpu"))
+    stage(1, "--run-all", *words)
+    for again in ["--run-all", *words], [tmp_path]:
+        assert re.search("began on a GPU.*--device cpu", refusal(capsys, 2, *again))
+    stage(2, tmp_path, "--device", "cpu")
+    stage(5, tmp_path)
+    assert results(tmp_path)["device"] == ["cpu"] and results(tmp_path)["precision"] == ["float32"]
 
 
 @pytest.mark.parametrize("gpu", [True, False])

@@ -63,10 +63,11 @@ def test_replay_losses(method, expected):
 
 @pytest.mark.parametrize("method", BASELINES)
 def test_baselines_learn_and_only_those_that_replay_remember(toy, tmp_path, method):
-    words = [toy, 0, *QUICK, "--method", method, "--lr", 3e-3, "--work", tmp_path]
+    lr = 1e-2 if method == "agem" else 3e-3  # its steps are held back, and 32 of them are few
+    words = [toy, 0, *QUICK, "--method", method, "--lr", lr, "--work", tmp_path]
     run_all(*words)
     old, new = results(tmp_path)["accuracy_matrix"][-1]
-    assert new > (50 if method == "agem" else 60)  # its steps are the ones held back
+    assert new > 60
     if method == "finetune":
         assert old < 30
     elif method not in ("si", "agem"):

@@ -3,19 +3,15 @@
 import json
 import os
 import re
-import socket
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import torchvision.datasets.utils
 from conftest import QUICK, refusal, stage, toy_arrays
-from medmnist import INFO
 
-from support import datasets, storage
+from support import storage
 from support.arrays import load_npz
-from support.errors import Refusal
 
 
 @pytest.fixture(autouse=True)
@@ -114,17 +110,6 @@ def test_arrays_too_large_for_the_memory_are_refused_with_advice_that_helps(
     assert "smaller or fewer images" in refusal(capsys, 1, toy, 0.3, *QUICK)
 
 
-def test_a_stalled_download_ends(monkeypatch):
-    monkeypatch.setattr(datasets, "PATIENCE", 0.2)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with (
-        socket.create_server(("127.0.0.1", 0)) as silent,
-        pytest.raises(Refusal, match="timed out"),
-    ):
-        datasets.download(f"http://127.0.0.1:{silent.getsockname()[1]}/a", "0", Path("a.npz"))
-    socket.setdefaulttimeout(None)
-
-
 def test_labels_that_nobody_checked_are_not_called_clean(capsys):
     stage(1, "digits", 0, "--size", 8)
     assert not re.search("clean|flipped|100", capsys.readouterr().out)
@@ -133,19 +118,6 @@ def test_labels_that_nobody_checked_are_not_called_clean(capsys):
 def test_a_truncated_npz(toy, capsys):
     Path("cut.npz").write_bytes(toy.read_bytes()[:5000])
     assert "truncated" in refusal(capsys, 1, "cut.npz", 0.3, *QUICK)
-
-
-def test_a_failed_download_says_what_to_do_and_leaves_no_file(capsys, monkeypatch):
-    def download_url(url, folder, name, md5):
-        Path(folder, name).write_bytes(b"half")
-        raise ConnectionResetError("reset")
-
-    monkeypatch.setattr(torchvision.datasets.utils, "download_url", download_url)
-    message = refusal(capsys, 1, "path", 0.3, "--size", 128, "--data-dir", "data")
-    info = INFO["pathmnist"]
-    for part in info["url_128"], info["MD5_128"], "data/pathmnist_128.npz", "digits":
-        assert part in message
-    assert not list(Path("data").iterdir())
 
 
 def test_a_medmnist_file_in_the_data_dir_is_used_as_it_is(capsys):
