@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 from folders import append
-from folders.catalogue import rows_of
 from support import intake, workdir
 from support.dataset import Dataset
 from support.errors import Refusal
@@ -44,14 +43,13 @@ def cut_tasks(order: list[int], sizes: list[int]) -> list[list[int]]:
 def write_tasks(run: workdir.Run, tasks: list[int], data: Dataset, noisy: np.ndarray) -> None:
     for task in tasks:
         # Tasks are cut by the noisy label, so most wrong labels sit on images from other tasks.
-        rows = rows_of(run, task, noisy)
+        rows = run.rows(task, noisy)
         intake.save_images(run, task, "images.npy", data.images("train"), rows)
         run.save(task, "labels.npy", noisy[rows])
-        run.save(task, "paths.json", [data.path(row) for row in rows])
         if run.args.noise > 0:
             run.save(task, "true_labels.npy", data.labels["train"][rows])
     for split, task in product(data.labels.keys() - {"train"}, tasks):
-        rows = rows_of(run, task, data.labels[split])
+        rows = run.rows(task, data.labels[split])
         intake.save_images(run, task, f"{split}_images.npy", data.images(split), rows)
         run.save(task, f"{split}_labels.npy", data.labels[split][rows])
 
@@ -70,23 +68,24 @@ def print_table_1(
     print("Table 1: each class's training images", table.to_string(index=False), sep="\n")
 
 
-def main() -> None:
-    with workdir.open_run(1, __doc__) as run:
-        # Either one reads the dataset, and notes the settings and each task's classes in run.info.
-        read = append.read_dataset(run) if run.args.append else intake.read_dataset(run, cut_tasks)
-        classes, labels = np.unique(read.data.labels["train"], return_inverse=True)
+def main(run: workdir.Run) -> None:
+    # Either one reads the dataset, and notes the settings and each task's classes in run.info.
+    read = append.read_dataset(run) if run.args.append else intake.read_dataset(run, cut_tasks)
+    classes, labels = np.unique(read.data.labels["train"], return_inverse=True)
 
-        transition = transition_matrix(len(classes), run.args.noise, run.settings["noise_type"])
-        noisy = classes[corrupt(labels, transition, np.random.default_rng(run.settings["seed"]))]
-        if empty := np.setdiff1d(classes, noisy).tolist():
-            raise Refusal(f"the noise leaves class {empty[0]} empty: lower it, or change --seed")
+    transition = transition_matrix(len(classes), run.args.noise, run.settings["noise_type"])
+    noisy = classes[corrupt(labels, transition, np.random.default_rng(run.settings["seed"]))]
+    if empty := np.setdiff1d(classes, noisy).tolist():
+        raise Refusal(f"the noise leaves class {empty[0]} empty: lower it, or change --seed")
 
-        with intake.drafting(run, read, noisy) as tasks:
-            write_tasks(run, tasks, read.data, noisy)
-        if any(map(run.classes, tasks)):
-            print_table_1(run, tasks, classes[labels], noisy)
-        run.print_next()
+    with intake.drafting(run, read, noisy) as tasks:
+        write_tasks(run, tasks, read.data, noisy)
+    if tasks:
+        print_table_1(run, tasks, classes[labels], noisy)
+    run.print_next()
 
 
 if __name__ == "__main__":
-    main()
+    from collection.start import start
+
+    start(1, __doc__, main)

@@ -258,13 +258,14 @@ def filter_task(run: workdir.Run, task: int) -> None:
     print(f"task {task}: kept {kept} of {len(labels)} images ({kept / len(labels):.1%})")
 
 
-def main() -> None:
-    with workdir.open_run(2, __doc__) as run:
-        sieve = methods.in_place_of(filter_task, 2, run)
-        for task in run.todo(2):
-            torch.manual_seed(run.seed(2, task))
-            sieve(run, task)
+def main(run: workdir.Run) -> None:
+    sieve = methods.in_place_of(filter_task, 2, run)
+    for task in run.todo(2):
+        torch.manual_seed(run.seed(2, task))
+        sieve(run, task)
 
 
 if __name__ == "__main__":
-    main()
+    from collection.start import start
+
+    start(2, __doc__, main)

@@ -128,13 +128,14 @@ def sample_task(run: workdir.Run, task: int) -> None:
     print(f"task {task}: the memory holds {total} images, up to {most} a class")
 
 
-def main() -> None:
-    with workdir.open_run(3, __doc__) as run:
-        sample = methods.in_place_of(sample_task, 3, run)
-        for task in run.todo(3):
-            torch.manual_seed(run.seed(3, task))
-            sample(run, task)
+def main(run: workdir.Run) -> None:
+    sample = methods.in_place_of(sample_task, 3, run)
+    for task in run.todo(3):
+        torch.manual_seed(run.seed(3, task))
+        sample(run, task)
 
 
 if __name__ == "__main__":
-    main()
+    from collection.start import start
+
+    start(3, __doc__, main)

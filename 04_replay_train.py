@@ -96,16 +96,17 @@ def train_task(run: workdir.Run, task: int) -> None:
     run.save(task, "model.pt", model.checkpoint(seen))
 
 
-def main() -> None:
-    with workdir.open_run(4, __doc__) as run:
-        train = methods.in_place_of(train_task, 4, run)
-        for task in run.todo(4):
-            torch.manual_seed(run.seed(4, task))
-            start = time.perf_counter()
-            train(run, task)
-            seconds = time.perf_counter() - start
-            print(f"task {task}: {len(run.seen(task))} classes in {seconds:.1f} s")
+def main(run: workdir.Run) -> None:
+    train = methods.in_place_of(train_task, 4, run)
+    for task in run.todo(4):
+        torch.manual_seed(run.seed(4, task))
+        began = time.perf_counter()
+        train(run, task)
+        seconds = time.perf_counter() - began
+        print(f"task {task}: {len(run.seen(task))} classes in {seconds:.1f} s")
 
 
 if __name__ == "__main__":
-    main()
+    from collection.start import start
+
+    start(4, __doc__, main)

@@ -16,9 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from folders import review_list
+from folders import predict, review_list
 from folders.held_out import HeldOut
-from folders.predict import predict
 from support import report, storage, workdir
 from support.errors import Refusal
 from support.workdir import Run
@@ -55,8 +54,6 @@ def report_filter(run: Run, tasks: list[int]) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     for task in (t for t in tasks if run.has(t, "labels.npy", "confidence.npy", "filter.json")):
         clean, correct = run.clean(task), report.correct_labels(run, task)
-        if not len(clean):  # it brought only corrections
-            continue
         purity, recall = (None, None) if correct is None else purity_and_recall(clean, correct)
         rows.append(
             {
@@ -96,8 +93,8 @@ def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
     """Table 3: each model on each task so far. FAA is the mean of the last row."""
     last = max(tasks, default=0)
     held_out = HeldOut(run, last, split)
-    true, sets = held_out.labels, [t for t in range(1, last + 1) if run.classes(t)]
-    own = {t: torch.isin(true, torch.tensor(run.classes(t))) & held_out.counted for t in sets}
+    true, sets = held_out.labels, range(1, last + 1)
+    own = {t: torch.isin(true, torch.tensor(run.classes(t))) for t in sets}
     if tasks and not len(true) and run.args.split:
         raise Refusal(f"{run.work} has no {split} images to score: try the other --split")
     if unscored := [str(t) for t in sets if not own[t].any()]:
@@ -114,12 +111,13 @@ def report_accuracy(run: Run, tasks: list[int], split: str) -> dict[str, Any]:
         for task, part in held_out.by_task(predicted).items():
             storage.save(run.path(task, "predictions.npy"), part)
 
-    true, predicted = true[held_out.counted], predicted[held_out.counted]
     per_class = {label: percent(predicted[true == label] == label) for label in run.seen(last)}
     averages = [mean(row) for row in matrix]
     report.show_accuracy(run, matrix, averages, split)
     results = {"accuracy_matrix": matrix, "per_class_accuracy": per_class}
-    results |= report.show_classes(run, run.seen(last), true, predicted, split)
+    classes = {label: run.info["class_names"][label] for label in run.seen(last)}
+    confused = report.confusions(true, predicted, run.seen(last))
+    results |= report.show_classes(run.work, classes, confused, split)
     if unscored or last < run.tasks[-1]:  # a mean over some of the tasks is no FAA
         return results
     summary = {"faa": averages[-1], "forgetting": forgetting(matrix)}
@@ -137,13 +135,14 @@ def evaluate(run: Run) -> None:
     report.finish(run, results)
 
 
-def main() -> None:
-    with workdir.open_run(5, __doc__) as run:
-        if run.args.run_all or not run.args.predict:
-            evaluate(run)
-        if run.args.predict:
-            predict(run, run.args.predict)
+def main(run: workdir.Run) -> None:
+    if run.args.run_all or not run.args.predict:
+        evaluate(run)
+    if run.args.predict:
+        predict.with_last_model(run, run.args.predict)
 
 
 if __name__ == "__main__":
-    main()
+    from collection.start import start
+
+    start(5, __doc__, main)

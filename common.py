@@ -302,15 +302,20 @@ def probabilities(model: nn.Module, images: Tensor, turns: int = 1) -> Tensor:
     return torch.stack([predict(model, images, view).softmax(1) for view in views]).mean(0)
 
 
-def class_probabilities(checkpoint: dict[str, Any], images: Tensor) -> Tensor:
-    """A model.pt's probability of each of its classes, on the CPU. It needs no task id."""
-    if "network" in checkpoint:  # of --method frozen
+def answer(checkpoint: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A model.pt's class probabilities and, if it can tell, which images are strangers."""
+    if "state" not in checkpoint:  # of --method frozen
         from methods import frozen
 
-        return frozen.answer(checkpoint, images, images.device)[0]
+        return frozen.answer(checkpoint, images)
     model, prior = ResNet18.restore(checkpoint).to(images.device), torch.tensor(checkpoint["prior"])
     scores = probabilities(model, images, checkpoint["turns"])[:, : len(prior)].cpu()
-    return F.normalize(scores * prior.clamp(min=RAREST * prior.max()), p=1, eps=1e-30)
+    return F.normalize(scores * prior.clamp(min=RAREST * prior.max()), p=1, eps=1e-30), None
+
+
+def class_probabilities(checkpoint: dict[str, Any], images: Tensor) -> Tensor:
+    """A model.pt's probability of each of its classes, on the CPU. It needs no task id."""
+    return answer(checkpoint, images)[0]
 
 
 def classify(checkpoint: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor]:

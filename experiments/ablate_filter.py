@@ -20,6 +20,7 @@ from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
 import common
+from collection.start import hold
 from experiments.tables import publish
 from support import devices, report, workdir
 from support.errors import Refusal, one_line_errors
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", choices=range(len(ROWS)), help="(all)")
     args = parser.parse_args(namespace=argparse.Namespace(device=None))
     devices.tune_process()
-    with one_line_errors(2), workdir.hold(args) as run:
+    with one_line_errors(2), hold(args) as run:
         rows = [["the filter", "purity", "recall", "worst task's purity", "worst task's recall"]]
         for name in (list(ROWS)[row] for row in args.rows or range(len(ROWS))):
             with ROWS[name]():

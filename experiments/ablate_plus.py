@@ -23,10 +23,11 @@ from torch import Tensor
 
 import common
 import methods
+from collection.start import hold
 from experiments.tables import publish
 from methods import plus
 from methods.plus import relabel
-from support import devices, workdir
+from support import devices
 from support.errors import Refusal, one_line_errors
 from support.workdir import Run
 
@@ -80,7 +81,7 @@ def measure(source: Path, first: int, change: Callable[[Run], Any]) -> list[str]
     with tempfile.TemporaryDirectory(dir=".") as folder:
         work = shutil.copytree(source, Path(folder, "copy"))
         args = argparse.Namespace(work=work, device=None, task=None, run_all=False)
-        with workdir.hold(args) as run, change(run), contextlib.redirect_stdout(io.StringIO()):
+        with hold(args) as run, change(run), contextlib.redirect_stdout(io.StringIO()):
             if run.settings["method"] != "plus" or run.last_learnt() < run.tasks[-1]:
                 raise Refusal(f"{source} is no finished run of plus: use --method plus")
             for stage in range(first, 5):

@@ -24,8 +24,9 @@ from torch import Tensor
 from torchvision import transforms
 
 import common
+from collection import formats
 from methods.baselines import DER_ALPHA
-from support import formats, workdir
+from support import workdir
 
 
 class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int, int]]):

@@ -21,7 +21,8 @@ import torch
 import torch.nn.functional as F
 
 import common
-from support import PACKAGE, ROOT, devices, formats, options, storage, workdir
+from collection import formats
+from support import PACKAGE, ROOT, devices, options, storage, workdir
 
 PEER_EPOCHS = 10
 COMMANDS = ["dscnl", "plus", "plus --epochs 4 --expert-epochs 6"]  # what follows --method

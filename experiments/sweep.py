@@ -20,9 +20,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from collection import formats
 from experiments.plan import ON_VALIDATION, TABLES
 from methods import METHODS
-from support import ROOT, formats, ledger, lock, options, report, storage, workdir
+from support import ROOT, ledger, lock, options, report, storage, workdir
 from support.errors import Refusal, one_line_errors
 
 FROM_DATASET = ["class_order", "tasks", "any_orientation"]

@@ -1,11 +1,8 @@
 """--append: a dataset becomes one more task of a run."""
 
-from pathlib import Path
 from typing import Any
 
-from folders import catalogue, reconcile
 from folders.files import class_key
-from methods import FOR_OWN_IMAGES
 from support import datasets, ledger, options
 from support.dataset import MAX_CLASSES, Dataset
 from support.errors import Refusal
@@ -38,19 +35,18 @@ def task_of_new_classes(run: Run, data: Dataset) -> int:
         raise Refusal(
             f"{run.work} has already learnt the class {known[learnt[0]]!r}: leave that one out"
             + (", or add --overwrite to redo the last task" if redo else "")
-            + f". Only a run of --method {FOR_OWN_IMAGES} takes known classes, from a folder or a "
-            "table at noise 0"
+            + ". Only a collection takes known classes: a folder or a table under --method "
+            "frozen, at noise 0 and with no --tasks"
         )
     if len(data.class_names) == 1 and run.args.noise:
         raise Refusal("one class has no other to flip to: give the noise rate as 0")
     return task
 
 
-def take_settings(run: Run) -> None:
+def check_settings(run: Run) -> None:
     """Only the memory may change, since more classes can need more. Earlier tasks keep theirs."""
-    for name, value in options.given(run.args).items():
-        value = value if value is not True or name != "pretrained" else run.settings[name] or value
-        if name != "memory" and value != run.settings[name]:
+    for name in options.changed(run.args, run.settings):
+        if name != "memory":
             raise Refusal(f"--append keeps the run's settings: leave out {options.flag(name)}")
 
 
@@ -79,31 +75,17 @@ def add_task(run: Run, task: int, data: Dataset) -> dict[str, Any]:
     return entry
 
 
-def read_changes(run: Run, source: Path) -> Intake:
-    name = source.name if source.is_dir() else source.stem
-    task = next_task(run, again=[name] == [entry["name"] for entry in run.info["appended"][-1:]])
-    data, known, corrections, news = reconcile.compare(run, source, task)
-    if not news and task not in run.tasks:
-        catalogue.follow_renames(run, known)
-        return Intake(data, [], {})
-    entry = add_task(run, task, data)
-    run.save(task, "corrections.json", corrections)
-    print(f"task {task}: {'; '.join(news) or 'nothing new'}")
-    return Intake(data, [task], entry, known)
-
-
 def read_dataset(run: Run) -> Intake:
     """Read the dataset, and give it a task in run.info unless the run already has it."""
     args, info = run.args, run.info
     if not run.method.grows:
         raise Refusal("a baseline's head cannot grow: --append needs dscnl, plus or frozen")
-    take_settings(run)
-    if run.method.relearns and not args.noise and (source := datasets.own_files(args.dataset)):
-        return read_changes(run, source)
+    check_settings(run)
     original = len(run.settings["tasks"])
     earlier = [(info["dataset"], info["noise"], list(range(1, original + 1)))]
     earlier += [(e, e["noise"], [t]) for t, e in enumerate(info["appended"], original + 1)]
-    earlier *= not args.overwrite
+    if args.overwrite:
+        earlier = []
     name = options.dataset_name(args.dataset)
     by_name = any(entry.get("split_by_name") and entry["name"] == name for entry, _, _ in earlier)
     size, channels = run.settings["size"], info["channels"]

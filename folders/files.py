@@ -9,7 +9,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 from folders.pixels import FORMATS
 from support.lock import is_run
@@ -18,8 +20,18 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}
+NUMBER = r"-?[0-9]+(\.[0-9]+)?"
 
 Parts = tuple[str, ...]  # of a file's path below the dataset's folder
+
+
+class Issued(NamedTuple):
+    """A row of a collection's review list, as the run wrote it."""
+
+    id: str
+    label: str
+    kept: str
+    ruled: bool
 
 
 @dataclass(slots=True)
@@ -30,9 +42,16 @@ class Entry:
     name: str  # of its class
     split: str | None
     group: str = ""
-    reviewed: bool = False  # the table is a copy of suspects.csv, and these are its columns:
-    kept: bool | None = None
-    confidence: float | None = None
+    kept: str = ""  # yes, no or remove
+    from_list: bool = False  # the table is a copy of a suspects.csv
+    issued: Issued | None = None
+    checksum: str = ""  # of its pixels, once they are known
+    stamp: str = ""
+
+    @property
+    def edited(self) -> bool:
+        issued = self.issued
+        return issued is not None and (self.name, self.kept) != (issued.label, issued.kept)
 
 
 def stamp(path: Path) -> str:
@@ -87,13 +106,29 @@ def class_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def spellings(names: Iterable[str]) -> dict[str, str]:
-    """Each name's class, spelt as it first was."""
-    first: dict[str, str] = {}
-    return {
-        name: first.setdefault(class_key(name), unicodedata.normalize("NFC", name).strip())
-        for name in names
-    }
+def spellings(
+    names: Iterable[str], known: Iterable[str] = (), cells: bool = False
+) -> dict[str, str]:
+    """Each name's class, spelt as a known one or else as it first was.
+
+    Among the cells of a table, equal numbers are one class too: a spreadsheet saves 01 as 1.
+    """
+    classes: dict[str | Decimal, str] = {}
+
+    def keys(name: str) -> list[str | Decimal]:
+        key = class_key(name)
+        return [key, Decimal(key)] if cells and re.fullmatch(NUMBER, key) else [key]
+
+    for name in known:
+        for key in keys(name):
+            classes.setdefault(key, name)
+    spelt = {}
+    for name in dict.fromkeys(names):
+        same = [classes[key] for key in keys(name) if key in classes]
+        spelt[name] = same[0] if same else unicodedata.normalize("NFC", name).strip()
+        for key in keys(name):
+            classes.setdefault(key, spelt[name])
+    return spelt
 
 
 def split_of(name: str) -> str | None:

@@ -1,19 +1,26 @@
 """--predict: label new images with the last model that the run finished."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import common
-from folders import find_images
+from folders import find_images, tables
 from folders.pixels import Spool
-from methods import frozen
 from support import storage
 from support.errors import Refusal
-from support.workdir import PREVIOUS, Run
+from support.ledger import PREVIOUS
+from support.workdir import Run
 
-AT_ONCE = 4096  # images in memory
+AT_ONCE = 2048  # images in memory
+
+
+def reading(info: dict[str, Any]) -> dict[str, Any]:
+    """What a model needs of run.json to read files and to name its classes."""
+    names = ["class_names", "channels", "white"]
+    return {name: info[name] for name in names} | {"size": info["settings"]["size"]}
 
 
 def last_model(run: Run) -> tuple[dict[str, Any], str] | None:
@@ -26,10 +33,7 @@ def last_model(run: Run) -> tuple[dict[str, Any], str] | None:
         return None
     notes = [f"task {task}'s model is out of date"] * (task > learnt)
     notes += [f"task {task + 1} is not learnt, so is not predicted"] * (task < run.tasks[-1])
-    reading = {name: run.info[name] for name in ["class_names", "channels", "white"]}
-    return run.load(task, "model.pt") | reading | {"size": run.settings["size"]}, ", and ".join(
-        notes
-    )
+    return run.load(task, "model.pt") | reading(run.info), ", and ".join(notes)
 
 
 def keep_last_model(run: Run) -> None:
@@ -38,29 +42,31 @@ def keep_last_model(run: Run) -> None:
         storage.save(run.work / PREVIOUS, found[0])
 
 
-def predict(run: Run, source: Path) -> None:
+def with_last_model(run: Run, source: Path) -> None:
     if not (found := last_model(run)):
         raise Refusal(f"{run.work} has no model yet: finish the run with run_all.sh")
     model, note = found
     if note:
         print(f"note: {note}. run_all.sh finishes the run")
-    paths = find_images(source.expanduser().absolute())
-    images = Spool(paths, model["size"], model["channels"], run.work)
+    predict(model, source, run.work, run.device)
+
+
+def predict(model: dict[str, Any], source: Path, work: Path, device: torch.device) -> None:
+    source = source.expanduser().absolute()
+    paths = tables.read_paths(source) if tables.is_table(source) else find_images(source)
+    images = Spool(paths, model["size"], model["channels"], work)
     images.scale(model["white"])
-    if "network" in model:
-        scores, strange = frozen.answer(model, images, run.device)
-        unknown = ["true" if flag else "false" for flag in strange.tolist()]
-    else:  # a ResNet18 cannot tell
-        parts = (torch.from_numpy(images[n : n + AT_ONCE]) for n in range(0, len(paths), AT_ONCE))
-        scores = torch.cat(
-            [common.class_probabilities(model, part.to(run.device)) for part in parts]
-        )
-        unknown = [""] * len(paths)
-    confidence, best = scores.max(1)
+    parts, unknown = [], list[str]()
+    for start in range(0, len(paths), AT_ONCE):
+        part = torch.from_numpy(images[start : start + AT_ONCE]).to(device)
+        scores, strange = common.answer(model, part)
+        parts.append(scores)
+        unknown += [""] * len(part) if strange is None else map(json.dumps, strange.tolist())
+    confidence, best = torch.cat(parts).max(1)
     rows = [
         [str(path), model["class_names"][model["classes"][k]], f"{p:.4f}", flag]
         for path, k, p, flag in zip(paths, best.tolist(), confidence.tolist(), unknown, strict=True)
     ]
-    storage.save(run.work / "predictions.csv", [["path", "label", "confidence", "unknown"], *rows])
+    storage.save(work / "predictions.csv", [["path", "label", "confidence", "unknown"], *rows])
     strangers = f", {unknown.count('true')} of them unlike anything learnt" * ("true" in unknown)
-    print(f"wrote {run.work / 'predictions.csv'}: {len(rows)} image(s){strangers}")
+    print(f"wrote {work / 'predictions.csv'}: {len(rows)} image(s){strangers}")

@@ -2,14 +2,7 @@
 
 from torch import Tensor
 
-from support import storage
 from support.workdir import Run
-
-
-def last_rejected(run: Run) -> set[str]:
-    """The paths that the run's last review list rejected, however that file was edited since."""
-    path = run.work / "rejected.json"
-    return set(storage.load(path)) if path.exists() else set()
 
 
 def suspects(run: Run, task: int, confidence: Tensor, clean: Tensor) -> list[list[str]]:
@@ -25,12 +18,16 @@ def suspects(run: Run, task: int, confidence: Tensor, clean: Tensor) -> list[lis
     ]
 
 
-def follow_renames(run: Run, task: int, paths: list[str]) -> None:
-    """The same images have other names, or lie elsewhere."""
-    if not run.has(task, "paths.json") or run.load(task, "paths.json") == paths:
+def follow_renames(run: Run, task: int, paths: dict[str, list[str]]) -> None:
+    """The same images have other names, or lie elsewhere. paths is by the file that lists them."""
+    renamed = [
+        name for name in paths if run.has(task, name) and run.load(task, name) != paths[name]
+    ]
+    if not renamed:
         return
-    run.save(task, "paths.json", paths)
-    run.publish([f"task{task}/paths.json"])
+    for name in renamed:
+        run.save(task, name, paths[name])
+        run.publish([f"task{task}/{name}"])
     if run.has(task, "labels.npy", "confidence.npy", "clean.npy"):
         rows = suspects(run, task, run.load(task, "confidence.npy"), run.clean(task))
         run.save(task, "suspects.csv", rows)

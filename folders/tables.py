@@ -5,17 +5,18 @@ import csv
 import io
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
-from folders.files import Entry, class_key, split_of
+from folders.files import Entry, Issued, class_key, split_of
 from support.errors import Refusal
 
 SUFFIXES = {".csv", ".tsv", ".txt"}
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # rows from the top
 MISSING = {"NA", "N/A", "#N/A", "NaN", "nan"}  # how R, Excel and pandas write an empty cell
-WORDS = dict.fromkeys(["yes", "y", "true", "1", "1.0", "keep"], True)
-WORDS |= dict.fromkeys(["no", "n", "false", "0", "0.0", "drop"], False)
+WORDS = dict.fromkeys(["yes", "y", "true", "1", "1.0", "keep"], "yes") | {"remove": "remove"}
+WORDS |= dict.fromkeys(["no", "n", "false", "0", "0.0", "drop"], "no") | {"": ""}
 
 
 def read_text(path: Path) -> str:
@@ -28,7 +29,7 @@ def read_text(path: Path) -> str:
         raise Refusal(f"line {line} of {path} is not UTF-8: save it as CSV UTF-8") from None
 
 
-def read_rows(path: Path) -> list[tuple[int, dict[str, str]]]:
+def read_rows(path: Path, needed: list[str]) -> list[tuple[int, dict[str, str]]]:
     """Each row below the header that is not empty, with its line number."""
     text, found = read_text(path), list[str]()
     for separator in sorted(SEPARATORS, key=text.count, reverse=True):
@@ -39,7 +40,7 @@ def read_rows(path: Path) -> list[tuple[int, dict[str, str]]]:
             for _, cells in zip(range(HEADER_WITHIN), reader, strict=False):
                 header = [cell.strip().lower() for cell in cells]
                 found = max(found, list(filter(None, header)), key=len)
-                if {"path", "label"} <= set(header):
+                if set(needed) <= set(header):
                     break
             else:
                 continue
@@ -56,8 +57,8 @@ def read_rows(path: Path) -> list[tuple[int, dict[str, str]]]:
             (line, dict(zip(header, cells, strict=False))) for line, cells in rows if any(cells)
         ]
     raise Refusal(
-        f"{path} needs the columns path and label, and has {', '.join(found[:12]) or 'none'}: "
-        "name them so in its header"
+        f"{path} needs the column(s) {' and '.join(needed)}, and has "
+        f"{', '.join(found[:12]) or 'none'}: name them so in its header"
     )
 
 
@@ -73,37 +74,58 @@ def locate(cell: str, folder: Path) -> Path:
     return Path(os.path.abspath(path))
 
 
-def confidence_in(cell: str) -> float | None:
-    try:
-        return float(cell.replace(",", ".").removesuffix("%")) / (100 if "%" in cell else 1)
-    except ValueError:
-        return None
+def is_table(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in SUFFIXES
 
 
-def read_table(path: Path) -> list[Entry]:
-    entries, blank = dict[Path, Entry](), 0
-    for line, row in read_rows(path):
-        row = {name: cell for name, cell in row.items() if cell not in MISSING}
-        where, split, kept = f"line {line} of {path}", row.get("split", ""), row.get("kept", "")
-        if not row.get("path") or not row.get("label"):
+def read_paths(path: Path) -> list[Path]:
+    """The images that a table lists, with labels or without."""
+    cells = [row["path"] for _, row in read_rows(path, ["path"]) if row.get("path")]
+    if not cells:
+        raise Refusal(f"{path} has no row with a path: add some")
+    return [locate(cell, path.parent) for cell in cells]
+
+
+def word(row: dict[str, str], column: str, where: str) -> str:
+    if (cell := row.get(column, "").lower()) not in WORDS:
+        raise Refusal(f"{where} has {row[column]!r} under {column}: write yes, no or remove")
+    return WORDS[cell]
+
+
+def read_entry(row: dict[str, str], folder: Path, where: str) -> Entry:
+    label, split = as_typed(row.get("label", "")), row.get("split", "")
+    if "\n" in row["path"] + label:
+        raise Refusal(f"{where} ends a cell of several lines: check the quotes above it")
+    if split and not split_of(split):
+        raise Refusal(f"{where} has the split {split!r}: write train, val or test")
+    entry = Entry(locate(row["path"], folder), label, split_of(split))
+    entry.group = class_key(as_typed(row.get("group", "")))
+    entry.kept = word(row, "kept", where)
+    entry.from_list = "kept" in row and bool({"suggested", "confidence"} & row.keys())
+    if row.get("id") and row.get("issued_kept"):
+        ruled = word(row, "ruled", where) == "yes"
+        issued_label = as_typed(row.get("issued_label", ""))
+        entry.issued = Issued(row["id"], issued_label, word(row, "issued_kept", where), ruled)
+        entry.name = label or issued_label  # a cell that was cleared says nothing
+        entry.kept = entry.kept or entry.issued.kept
+        entry.from_list = True
+    return entry
+
+
+def read_table(path: Path, classes: Collection[str] = ()) -> list[Entry]:
+    """A cell such as NA is empty, unless one of these classes is called so."""
+    entries, blank = dict[Path | str, Entry](), 0
+    for line, cells in read_rows(path, ["path", "label"]):
+        row = {column: "" if cell in MISSING else cell for column, cell in cells.items()}
+        for column in {"label", "issued_label"} & cells.keys():
+            if cells[column] in classes or cells[column] == cells.get("issued_label"):
+                row[column] = cells[column]
+        where = f"line {line} of {path}"
+        entry = read_entry(row, path.parent, where) if row.get("path") else None
+        if not entry or not (entry.name or entry.kept == "remove"):
             blank += 1
             continue
-        if "\n" in row["path"] + row["label"]:
-            raise Refusal(f"{where} ends a cell of several lines: check the quotes above it")
-        if split and not split_of(split):
-            raise Refusal(f"{where} has the split {split!r}: write train, val or test")
-        if kept and kept.lower() not in WORDS:
-            raise Refusal(f"{where} has {kept!r} under kept: write yes or no")
-        entry = Entry(
-            locate(row["path"], path.parent),
-            as_typed(row["label"]),
-            split_of(split),
-            class_key(row.get("group", "")),
-            reviewed="suggested" in row or "kept" in row,
-            kept=WORDS.get(kept.lower()),
-            confidence=confidence_in(row.get("confidence", "")),
-        )
-        first = entries.setdefault(entry.path, entry)
+        first = entries.setdefault(entry.issued.id if entry.issued else entry.path, entry)
         if (class_key(first.name), first.split) != (class_key(entry.name), entry.split):
             raise Refusal(f"{where} gives {entry.path} a second label or split: keep one row of it")
     if not entries:

@@ -26,7 +26,9 @@ class Method:
     pretrained: str | None = None  # a timm model that it has in place of the ResNet18
     warm: bool = False  # its expert starts from the previous task's
     grows: bool = True  # its head takes the classes of an --append
-    relearns: bool = False  # it takes known classes too, as its stage 02 sees every earlier task
+    scores: str = (
+        PAPER  # scores a task's stored images sooner than from their pixels, or gives None
+    )
     at_once: bool = False  # it makes one model from all the tasks
     beside: str = ""  # the paper's method whose figures are shown beside its own
 
@@ -57,7 +59,7 @@ METHODS = {
         unused=("beta", "sampler", "views", "memory"),
         defaults={"paper": {"size": 224, "slim": False}, "small": {"size": 112, "slim": False}},
         pretrained="vit_small_patch14_dinov2.lvd142m",
-        relearns=True,
+        scores="frozen.stored_scores",
     ),
     "finetune": baseline("train_task finetune"),
     "si": baseline("train_task si"),

@@ -46,6 +46,13 @@ def describe(name: str, size: int, file: str | None = None) -> Network:
     return {"name": name, "state": dict(model.state_dict())} | scaling
 
 
+def as_network(weights: dict[str, Any], any_orientation: bool) -> Network:
+    """From what describe gives, or from the state of a ResNet18's body."""
+    return (
+        weights if "name" in weights else {"state": weights, "turns": 4 if any_orientation else 1}
+    )
+
+
 class Extractor:
     def __init__(self, network: Network, size: int, channels: int, device: torch.device) -> None:
         self.network, self.size, self.device = network, size, device

@@ -1,7 +1,7 @@
-"""--method frozen: a pretrained network that is never trained, under a linear head.
+"""--method frozen in an experiment: a pretrained network, never trained, under a linear head.
 
 Stage 02 computes the features of the task's images, and checks every label so far on them.
-Reads   a task's images.npy, labels.npy and corrections.json; the previous task's features.pt
+Reads   a task's images.npy and labels.npy; the previous task's features.pt
 Writes  features.pt  every training image's features, label and beliefs so far, and the head
         clean.npy, confidence.npy, filter.json and suspects.csv, for the task's own images
 
@@ -9,17 +9,15 @@ Stage 04 writes model.pt: the network, the head, and the sums that the head was 
 features.pt was deleted, the next task goes on from those sums.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import common
 from folders import review
 from methods import label_check
-from methods.backbones import Extractor, Network
+from methods.backbones import Extractor, Network, as_network
 from methods.label_check import KEEP, Sums
 from support import storage
 from support.workdir import Run
@@ -31,8 +29,7 @@ Bank = dict[str, Any]  # features.pt. Its labels are positions among the classes
 
 
 def network_of(run: Run) -> Network:
-    saved: Network = storage.load(run.work / "pretrained.pt")
-    return saved if "name" in saved else {"state": saved, "turns": run.recipe(1).turns}
+    return as_network(storage.load(run.work / "pretrained.pt"), run.settings["any_orientation"])
 
 
 def features_of(run: Run, network: Network, task: int, name: str) -> Tensor:
@@ -42,17 +39,8 @@ def features_of(run: Run, network: Network, task: int, name: str) -> Tensor:
     return extract(count, lambda rows: run.mapped(task, name)[rows])  # so few pages are held
 
 
-def sums_in(checkpoint: dict[str, Any]) -> Sums:
-    if "head" in checkpoint:
-        return Sums(checkpoint["head"]["xx"], checkpoint["head"]["xy"])
-    # Format 1 kept each class's count and mean, and the scatter about the means over all turns.
-    means = F.pad(checkpoint["means"], (0, 1), value=1)
-    xy = means.T * torch.tensor(checkpoint["prior"])
-    return Sums(xy @ means + F.pad(checkpoint["scatter"], (0, 1, 0, 1)) / checkpoint["turns"], xy)
-
-
 def judge(bank: Bank, classes: int, check: bool) -> Bank:
-    """The bank with a new head, and each image's confidence and likeliest other class."""
+    """The bank with a new head, and each image's confidence."""
     features, labels, used = bank["features"], bank["labels"], bank["verdicts"] != DROPPED
     width = len(bank["xx"]) - 1 if len(bank["xx"]) else features.shape[1]
     earlier = label_check.no_sums(width, classes)
@@ -64,8 +52,7 @@ def judge(bank: Bank, classes: int, check: bool) -> Bank:
     beliefs[used], head = label_check.check_labels(chosen, labels[used], certain[used], earlier)
     beliefs[~used] = label_check.probabilities(head, features[~used])
     confidence = common.of_label(beliefs, labels) * used
-    other = beliefs.scatter(1, labels[:, None], -1).argmax(1)
-    return bank | {"head": head, "confidence": confidence, "other": other}
+    return bank | {"head": head, "confidence": confidence}
 
 
 def load_bank(run: Run, task: int) -> tuple[Bank, bool]:
@@ -84,22 +71,9 @@ def carried(run: Run, task: int) -> Bank:
     if run.has(task - 1, "features.pt"):
         return load_bank(run, task - 1)[0]
     nothing = torch.empty(0, dtype=torch.int64)
-    xx, xy = sums_in(run.load(task - 1, "model.pt")) if task > 1 else (nothing, nothing)
+    sums = run.load(task - 1, "model.pt")["head"] if task > 1 else {"xx": nothing, "xy": nothing}
     rows = dict.fromkeys(["ids", "labels", "verdicts"], nothing) | {"features": nothing.half()}
-    return rows | {"xx": xx, "xy": xy}
-
-
-def correct(run: Run, task: int, bank: Bank) -> None:
-    """Take a person's word on labels, of this task or an earlier one."""
-    rows = {image: row for row, image in enumerate(bank["ids"].tolist())}
-    places, lost = {label: k for k, label in enumerate(run.seen(task))}, 0
-    for source, image, label, kept in run.load(task, "corrections.json"):
-        if (row := rows.get(source * TASK + image)) is None:
-            lost += 1
-        else:
-            bank["labels"][row], bank["verdicts"][row] = places[label], KEPT if kept else DROPPED
-    if lost:
-        print(f"note: {lost} correction(s) cannot reach the model: those images' features are gone")
+    return rows | {"xx": sums["xx"], "xy": sums["xy"]}
 
 
 def check_task(run: Run, task: int) -> None:
@@ -112,61 +86,53 @@ def check_task(run: Run, task: int) -> None:
         "verdicts": torch.full_like(labels, OPEN),
     }
     bank |= {name: torch.cat([bank[name], new.pop(name)]) for name in list(new)}
-    if run.has(task, "corrections.json"):
-        correct(run, task, bank)
     bank = judge(bank, len(seen), run.settings["filter"])
 
     confidence = bank["confidence"][bank["ids"] // TASK == task]
     clean = confidence >= KEEP
-    noise = 1 - clean.float().mean().item() if run.settings["filter"] and len(clean) else None
+    noise = 1 - clean.float().mean().item() if run.settings["filter"] else None
     run.save(task, "features.pt", bank)
     run.save(task, "clean.npy", clean)
     run.save(task, "confidence.npy", confidence)
     run.save(task, "filter.json", {"estimated_noise": noise, "mixtures": []})
     run.save(task, "suspects.csv", review.suspects(run, task, confidence, clean))
-    if bank["head"]["overlap"]:
-        print(f"task {task}: the classes overlap too much to tell wrong labels from hard images")
-    for k in bank["head"]["unlearnt"]:
-        name = run.info["class_names"][seen[k]]
-        print(f"task {task}: {name!r} has too few images to be checked, so its labels are kept")
+    for caution in label_check.cautions(bank["head"], [run.info["class_names"][k] for k in seen]):
+        print(f"task {task}: {caution}")
     kept = bank["confidence"] >= KEEP
     print(f"task {task}: kept {int(kept.sum())} of the {len(kept)} labels so far")
 
 
-def current_bank(run: Run, task: int) -> Bank:
-    bank, edited = load_bank(run, task)
-    return judge(bank, len(run.seen(task)), run.settings["filter"]) if edited else bank
-
-
 def learn_task(run: Run, task: int) -> None:
-    head = current_bank(run, task)["head"]
-    run.save(
-        task, "model.pt", {"network": network_of(run), "head": head, "classes": run.seen(task)}
-    )
+    bank, edited = load_bank(run, task)
+    if edited:
+        bank = judge(bank, len(run.seen(task)), run.settings["filter"])
+    model = {"network": network_of(run), "head": bank["head"], "classes": run.seen(task)}
+    run.save(task, "model.pt", model)
 
 
 # ---- Using the model ----
 
 
-def answer(checkpoint: dict[str, Any], images: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def answer(checkpoint: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor]:
     """Each image's class probabilities, and whether it is unlike anything learnt."""
     head, (count, size, _, channels) = checkpoint["head"], images.shape
-    features = Extractor(checkpoint["network"], size, channels, device)(count, images.__getitem__)
-    parts = features.split(label_check.CHUNK)
-    return (
-        torch.cat([label_check.probabilities(head, part) for part in parts]),
-        torch.cat([label_check.unknown(head, part) for part in parts]),
-    )
+    extract = Extractor(checkpoint["network"], size, channels, images.device)
+    features = extract(count, images.__getitem__)
+    return label_check.probabilities(head, features), label_check.unknown(head, features)
 
 
-def held_out_features(run: Run, checkpoint: dict[str, Any], split: str, task: int) -> Tensor:
-    """Computed once, since every model of the run has the same network."""
-    if not run.has(task, f"{split}_features.npy"):
-        features = features_of(run, checkpoint["network"], task, f"{split}_images.npy")
+def stored_scores(
+    run: Run, model: dict[str, Any], task: int, split: str, rows: Tensor
+) -> Tensor | None:
+    """Class probabilities from features, which are computed once: every model has one network."""
+    if "weight" not in model["head"] or (split == "train" and not run.has(task, "features.pt")):
+        return None
+    if split == "train":
+        bank = run.load(task, "features.pt")
+        features = bank["features"][bank["ids"] // TASK == task]
+    elif run.has(task, f"{split}_features.npy"):
+        features = run.load(task, f"{split}_features.npy")
+    else:
+        features = features_of(run, model["network"], task, f"{split}_images.npy")
         storage.save(run.path(task, f"{split}_features.npy"), features)
-    return torch.as_tensor(run.load(task, f"{split}_features.npy"))
-
-
-def score_held_out(run: Run, checkpoint: dict[str, Any], split: str, tasks: list[int]) -> Tensor:
-    features = torch.cat(list(map(partial(held_out_features, run, checkpoint, split), tasks)))
-    return label_check.probabilities(checkpoint["head"], features)
+    return label_check.probabilities(model["head"], features[rows])

@@ -183,6 +183,17 @@ def check_labels(
     return beliefs, head | ridge.familiarity() | {"unlearnt": unlearnt.nonzero()[:, 0].tolist()}
 
 
+def cautions(head: Head, names: list[str]) -> list[str]:
+    """What the check could not judge."""
+    said = [
+        f"{names[k]!r} has too few images to be checked, so its labels are kept"
+        for k in head["unlearnt"]
+    ]
+    if head["overlap"]:
+        said.append("the classes overlap too much to tell wrong labels from hard images")
+    return said
+
+
 # ---- Using the head ----
 
 

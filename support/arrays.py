@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from folders import files, scale
-from support.dataset import Dataset, check_classes, fingerprints, hold_out
+from support.dataset import Dataset, check_classes, checksum, hold_out
 from support.errors import Refusal
 from support.storage import md5
 
@@ -160,7 +160,7 @@ def load_npz(path: Path, white: scale.White | None) -> Dataset:
 
 
 def with_test_split(data: Dataset) -> Dataset:
-    held = hold_out(fingerprints(data.images("train")), data.labels["train"])
+    held = hold_out(map(checksum, data.images("train")), data.labels["train"])
     rows = {"train": np.flatnonzero(~held), "test": np.flatnonzero(held)}
     arrays = {split: data.images("train")[own] for split, own in rows.items()}
     arrays |= {split: data.images(split) for split in data.labels if split not in rows}

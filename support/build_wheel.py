@@ -11,8 +11,8 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-FOLDERS = ["methods", "folders", "support", "experiments", "tests", "docs"]
-OURS = "(common|methods|folders|support|experiments)"
+FOLDERS = ["collection", "methods", "folders", "support", "experiments", "tests", "docs"]
+OURS = "(common|collection|methods|folders|support|experiments)"
 
 
 def as_package(source: str) -> str:

@@ -27,13 +27,12 @@ class Dataset:
     path: Callable[[Any], str] = "train_images[{}]".format  # where a training image came from
     white: Any = 0  # the scale of images with more than 8 bits
     held_out: bool = False  # the test images were taken from the training images
-    # For a folder or a table, each split's files: path, stamp, fingerprint and group.
-    files: dict[str, list[tuple[str, str, float, str]]] = field(default_factory=dict)
+    files: dict[str, list[str]] = field(default_factory=dict)  # by split, of a folder or a table
+    grouped: bool = False
 
     def provenance(self) -> dict[str, Any]:
-        grouped = any(group for files in self.files.values() for *_, group in files)
-        keys = ["name", "md5", "official", "held_out", "native_size"]
-        return {key: getattr(self, key) for key in keys} | {"grouped": grouped}
+        keys = ["name", "md5", "official", "held_out", "native_size", "grouped"]
+        return {key: getattr(self, key) for key in keys}
 
 
 def check_classes(path: Path, count: int) -> None:
@@ -41,20 +40,18 @@ def check_classes(path: Path, count: int) -> None:
         raise Refusal(f"{path} has {count} training classes: give it 2 to {MAX_CLASSES:,}")
 
 
-def fingerprints(images: Iterable[np.ndarray]) -> np.ndarray:
-    """A number from 0 to 1 for each image, drawn by its pixels alone."""
-    digests = (hashlib.blake2b(image.tobytes(), digest_size=6).digest() for image in images)
-    return np.array([int.from_bytes(digest, "big") / 2**48 for digest in digests])
+def checksum(image: np.ndarray) -> str:
+    return hashlib.blake2b(image.tobytes(), digest_size=6).hexdigest()
 
 
-def hold_out(prints: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def hold_out(checksums: Iterable[str], labels: np.ndarray) -> np.ndarray:
     """Which images to test on. Copies stay together, and no file decides another's side.
 
     But where chance would leave a small class without test or training images, one moves over.
     """
+    prints = np.array([int(own, 16) / 2**48 for own in checksums])  # from 0 to 1
     test = {*prints[prints < HELD_OUT]}
     classes = [prints[labels == label] for label in np.unique(labels)]
     test |= {own.min() for own in classes if len(own) > 5}
     test -= {own.max() for own in classes}
-    print("note: about a tenth is held out for testing. Its labels are no better than the rest")
     return np.isin(prints, list(test))

@@ -90,8 +90,7 @@ def is_named(name: str) -> bool:
 def own_files(name: str) -> Path | None:
     """The path, if this is a folder of images or a table of them."""
     path = Path(os.path.abspath(os.path.expanduser(name)))
-    table = path.is_file() and path.suffix.lower() in tables.SUFFIXES
-    return path if table or (path.is_dir() and not is_named(name)) else None
+    return path if tables.is_table(path) or (path.is_dir() and not is_named(name)) else None
 
 
 def load(

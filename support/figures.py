@@ -23,10 +23,8 @@ matplotlib.rcParams.update({"text.parse_math": False, "font.size": 9, "font.fami
 CLEAN, NOISY = "#2a78b5", "#d9482b"
 MAX_CLASSES = 24  # drawn in a figure that gives each class a panel, a row or a name
 SHEET_COLUMNS = 20
-TILE_COLUMNS = 8
 
 Row = tuple[str, Tensor, Tensor | None]  # of a sheet: a name, images, and which labels are correct
-Tile = tuple[np.ndarray | None, str, bool]  # an image, its caption, and whether it was kept
 
 
 class Panel(NamedTuple):
@@ -134,28 +132,4 @@ def sheet(classes: list[Row], title: str) -> Figure:
                 axes.add_patch(Rectangle(corner, size, size, fill=False, color=NOISY, linewidth=2))
     axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
     axes.set_yticks(np.arange(len(classes)) * cell + size / 2, [c[0] for c in classes])
-    return figure
-
-
-def suspects(tiles: list[Tile], title: str) -> Figure:
-    """Each image over its caption. Rejected ones are framed, and a bar marks the cut."""
-    rows = math.ceil(len(tiles) / TILE_COLUMNS)
-    figure = Figure((1.7 * TILE_COLUMNS, 1.75 * rows + 0.5))
-    axes = figure.add_axes((0, 0, 1, 1.75 * rows / figure.get_figheight()))
-    axes.set(xlim=(0, TILE_COLUMNS), ylim=(rows, 0))
-    axes.set_axis_off()
-    axes.set_title(title)
-    for index, (image, text, kept) in enumerate(tiles):
-        top, left = divmod(index, TILE_COLUMNS)
-        if image is not None:
-            extent = (left + 0.19, left + 0.81, top + 0.63, top + 0.03)
-            axes.imshow(image, cmap="gray", vmin=0, vmax=255, extent=extent, aspect="auto")
-        if not kept:
-            axes.add_patch(
-                Rectangle((left + 0.19, top + 0.03), 0.62, 0.6, fill=False, color=NOISY, lw=2)
-            )
-        elif not index or not tiles[index - 1][2]:
-            axes.plot([left + 0.03] * 2, [top + 0.03, top + 0.95], "k", linewidth=3)
-            axes.text(left + 0.07, top + 0.33, "kept from here", rotation=90, va="center", size=7)
-        axes.text(left + 0.5, top + 0.66, text, ha="center", va="top", size=7)
     return figure

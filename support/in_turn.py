@@ -16,15 +16,11 @@ def main() -> None:
     args = options.parse(1, None, words)
     sys.path[0] = str(ROOT)  # as for a stage. This folder's datasets.py would hide a library's
     gc.set_threshold(100_000)  # loading torch makes many objects, and hardly any garbage
-    with one_line_errors(1), lock.hold(args.work, create=not args.append):
+    with one_line_errors(1), lock.hold(args.work, create=args.may_create):
         lock.shared.add(args.work)
         for script in scripts:
             sys.argv = [str(ROOT / script), *words]
-            try:
-                runpy.run_path(sys.argv[0], run_name="__main__")
-            except SystemExit as stop:
-                if stop.code:
-                    raise
+            runpy.run_path(sys.argv[0], run_name="__main__")
             gc.collect()  # a stage's images go before the next reads its own
             gc.freeze()  # what is left is libraries, which need not be searched again
 

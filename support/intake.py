@@ -1,22 +1,21 @@
 """Stage 01's bookkeeping: whether the command starts a run, repeats one or replaces one."""
 
+import argparse
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from folders import catalogue, predict, review
+from folders import predict, review
 from methods import FOR_OWN_IMAGES, METHODS, handedness
-from support import datasets, devices, formats, ledger, lock, options, storage
+from support import datasets, devices, ledger, lock, options, pretrained, storage
 from support.dataset import Dataset
 from support.errors import Refusal
-from support.pretrained import load_weights
 from support.workdir import CHUNK, Run, check_task
 
 Cut = Callable[[list[int], list[int]], list[list[int]]]
@@ -26,26 +25,27 @@ class Intake(NamedTuple):
     data: Dataset  # its labels are the run's class ids
     tasks: list[int]  # that it fills
     entry: dict[str, Any]  # of it in run.json
-    known: list[catalogue.Record] | None = None  # the earlier tasks' images, if it corrects them
 
 
 # ---- The dataset and the settings ----
 
 
-def choose_settings(run: Run, repeat: bool) -> dict[str, Any]:
-    device, typed = run.device, options.given(run.args)
+def choose_settings(
+    args: argparse.Namespace, repeated: dict[str, Any], device: torch.device
+) -> dict[str, Any]:
+    """repeated is the run.json of a run that the command repeats, or else empty."""
+    typed = options.given(args)
     unasked = {"preset": "paper" if device.type == "cuda" else "small"}
-    if datasets.own_files(run.args.dataset):
+    if datasets.own_files(args.dataset):
         unasked["method"] = FOR_OWN_IMAGES
     settings = options.complete((unasked | typed)["preset"], unasked | typed)
-    if repeat:  # defaults differ between machines and releases, and a run keeps its own
-        kept = {
-            n: value for n, value in run.settings.items() if n not in run.info["chosen"] | typed
-        }
+    if repeated:  # defaults differ between machines and releases, and a run keeps its own
+        own, chosen = repeated["settings"], repeated["chosen"]
+        kept = {name: value for name, value in own.items() if name not in chosen | typed}
         if old := [f"{n} {value}" for n, value in kept.items() if value != settings.get(n, value)]:
             print(f"note: without --overwrite, the run keeps its {', '.join(old[:4])}")
-        if typed.get("pretrained") is True and run.info["chosen"].get("pretrained"):
-            kept["pretrained"] = run.settings["pretrained"]
+        if typed.get("pretrained") is True and chosen.get("pretrained"):
+            kept["pretrained"] = own["pretrained"]
         settings |= kept
     elif METHODS[settings["method"]].pretrained:
         for name in (name for name in typed if name.endswith(("epochs", "lr", "batch_size"))):
@@ -78,7 +78,7 @@ def describe(run: Run, settings: dict[str, Any], data: Dataset, cut: Cut) -> dic
     any_orientation = bool(args.any_orientation or data.any_orientation)
     return {
         "program": "dscnl",
-        "format": formats.FORMAT,
+        "format": ledger.FORMAT,
         "dataset": data.provenance(),
         "noise": args.noise,
         "appended": [],
@@ -102,28 +102,29 @@ def describe(run: Run, settings: dict[str, Any], data: Dataset, cut: Cut) -> dic
 def differences(run: Run, new: dict[str, Any]) -> list[str]:
     was, now = ({"noise": info["noise"], **info["settings"]} for info in (run.info, new))
     found = [f"{name} {was[name]}, not {now[name]}" for name in now if was[name] != now[name]]
-    source, copy = now["pretrained"], run.work / "pretrained.pt"
-    if not found and source and Path(source).is_file() and copy.exists():
-        both = storage.load(copy), load_weights(new["settings"], new["channels"])
-        ours, theirs = (weights.get("state", weights) for weights in both)
-        if not all(name in theirs and torch.equal(ours[name], theirs[name]) for name in ours):
-            found.append(f"other weights than {source} now has")
+    copy = run.work / "pretrained.pt"
+    if not found and copy.exists() and pretrained.has_changed(now, new["channels"], copy):
+        found.append(f"other weights than {now['pretrained']} now has")
     if not found and run.info["dataset"]["md5"] != new["dataset"]["md5"]:
         found.append("other images or labels")
     return found
 
 
+def check_nothing_was_appended(args: argparse.Namespace, old: dict[str, Any]) -> None:
+    if old and old["appended"] and args.overwrite:
+        names = ", ".join(dict.fromkeys(entry["name"] for entry in old["appended"]))
+        raise Refusal(
+            f"--overwrite would drop what was appended to {args.work} ({names}): start again in "
+            "another --work, and append those there"
+        )
+
+
 def read_dataset(run: Run, cut: Cut) -> Intake:
     """Read the dataset, and leave in run.info the run that it is to fill."""
     args, old = run.args, run.info
-    if old and old["appended"] and args.overwrite:
-        names = ", ".join(entry["name"] for entry in old["appended"])
-        raise Refusal(
-            f"--overwrite would drop what was appended to {run.work} ({names}): start again in "
-            "another --work, and append those there"
-        )
+    check_nothing_was_appended(args, old)
     repeat = bool(old) and not args.overwrite
-    settings = choose_settings(run, repeat)
+    settings = choose_settings(args, old if repeat else {}, run.device)
     kept = (old["white"], old["dataset"].get("split_by_name", False)) if repeat else ()
     data = datasets.load(args, settings["size"], 3, *kept)
     info = describe(run, settings, data, cut)
@@ -134,7 +135,7 @@ def read_dataset(run: Run, cut: Cut) -> Intake:
         last = "" if old["appended"] else ", or --overwrite to replace it"
         raise Refusal(
             f"{run.work} holds a run with {'; '.join(changes[:3])}: choose another --work, "
-            f"--append the changes{last}"
+            f"--append new classes{last}"
         )
     return Intake(data, list(range(1, len(info["tasks"]) + 1)), run.info["dataset"])
 
@@ -164,8 +165,17 @@ def save_images(run: Run, task: int, name: str, images: np.ndarray, rows: np.nda
             file.write(resize(images[rows[start : start + CHUNK]], size).tobytes())
 
 
+def paths_of(run: Run, task: int, data: Dataset, noisy: np.ndarray) -> dict[str, list[str]]:
+    """Where a task's images came from, by the name of the file that says so."""
+    found = {"paths.json": [data.path(row) for row in run.rows(task, noisy)]}
+    for split in data.files.keys() - {"train"}:
+        rows = run.rows(task, data.labels[split])
+        found[f"{split}_paths.json"] = [data.files[split][row] for row in rows]
+    return found
+
+
 def check_disk(run: Run, data: Dataset, tasks: list[int]) -> None:
-    count = sum(len(catalogue.rows_of(run, t, own)) for t in tasks for own in data.labels.values())
+    count = sum(len(run.rows(t, own)) for t in tasks for own in data.labels.values())
     needed = count * run.settings["size"] ** 2 * run.info["channels"]
     if needed > (free := shutil.disk_usage(run.work).free):
         raise Refusal(
@@ -194,8 +204,9 @@ def replace_tasks(run: Run, tasks: list[int], more: list[str]) -> None:
     """Commit the drafts. Of a run that they replace, the last model stays usable."""
     dropped: list[int] = []
     if run.args.overwrite and lock.is_run(run.work):
-        old = Run(run.args, formats.read(run.work))
-        predict.keep_last_model(old)
+        old = Run(run.args, storage.load(run.work / "run.json"))
+        if "steps" in old.info:  # a collection hands on its own
+            predict.keep_last_model(old)
         run.info["written"], dropped = old.info["written"], list(old.tasks[len(run.tasks) :])
     more = more + [
         name for task in dropped for s in ledger.OUTPUTS for name in ledger.outputs(s, task)
@@ -212,7 +223,7 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
 
     A task that the run already has gets back only its missing files, so corrections stay.
     """
-    data, tasks, entry, known = intake
+    data, tasks, entry = intake
     valid, checksum = run.valid(), storage.digest(noisy.tobytes())
     if entry.setdefault("labels_md5", checksum) != checksum and not run.info["appended"]:
         print("note: stage 01 now draws other labels than it did, so the run is computed again")
@@ -222,10 +233,7 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
     if run.args.run_all:  # images that were deleted on purpose stay deleted
         lost = [task for task in lost if not (run.exists(1, task) or run.info["appended"])]
     for task in (task for task in tasks if task not in new):
-        rows = catalogue.rows_of(run, task, noisy)
-        review.follow_renames(run, task, [data.path(row) for row in rows])
-    if data.files and len(new) < len(tasks):
-        catalogue.follow_renames(run, catalogue.from_dataset(run, data, tasks, noisy))
+        review.follow_renames(run, task, paths_of(run, task, data, noisy))
     if not new + lost:
         print(f"{run.work} already has {run.args.dataset}")
         yield []
@@ -233,17 +241,19 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
 
     source, more = run.settings["pretrained"], []
     if source and not run.args.append and (new or not (run.work / "pretrained.pt").exists()):
-        storage.save(run.draft("pretrained.pt"), load_weights(run.settings, run.info["channels"]))
+        storage.save(
+            run.draft("pretrained.pt"), pretrained.load_weights(run.settings, run.info["channels"])
+        )
         more.append("pretrained.pt")
     check_disk(run, data, new + lost)
     yield sorted(new + lost)
 
-    for task in new + lost:  # stage 02 needs something to tell a lone class from
+    for task in new + lost:
+        # Stage 02 needs something to tell a lone class from.
         if len(run.classes(task)) == 1 and run.has(task - 1, "memory.pt"):
             run.save(task, "decoys.npy", run.load(task - 1, "memory.pt")["images"])
-    if data.files and tasks[-1] in new + lost:
-        known = catalogue.load(run, tasks[0] - 1, True) if known is None else known
-        catalogue.save(run, tasks[-1], known + catalogue.from_dataset(run, data, tasks, noisy))
+        for name, paths in paths_of(run, task, data, noisy).items():
+            run.save(task, name, paths)
     names = [name for task in lost for name in ledger.outputs(1, task)[::-1]] + more * (not new)
     run.publish([name for name in names if not (run.work / name).exists()])
     if new:

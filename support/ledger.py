@@ -10,7 +10,8 @@ import ast
 import re
 import shutil
 import subprocess
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,18 +22,20 @@ from support import ROOT, __version__, options, storage
 # What each stage may write in a task's folder. A step is finished while the first is there.
 OUTPUTS = {
     1: "labels.npy images.npy true_labels.npy val_images.npy val_labels.npy test_images.npy "
-    "test_labels.npy paths.json decoys.npy catalogue.json corrections.json "
+    "test_labels.npy paths.json val_paths.json test_paths.json decoys.npy "
     "val_features.npy test_features.npy",
     2: "clean.npy expert.pt beliefs.npy confidence.npy history.npy filter.json suspects.csv "
     "features.pt",
     3: "memory.pt uncertainty.npy",
     4: "model.pt carried.pt",
 }
-BUILT_ON = "labels.npy corrections.json clean.npy expert.pt beliefs.npy memory.pt model.pt "
-BUILT_ON += "carried.pt features.pt"
+BUILT_ON = "labels.npy clean.npy expert.pt beliefs.npy memory.pt model.pt carried.pt features.pt"
 BULK = ("images.npy", "features.npy")  # too large to read at every command, and never edited
 REPORTS = "results.json results_val.json confidence.png suspects.png memory.png accuracy.png "
 REPORTS += "confusion.png task*/predictions.npy"
+PREVIOUS = "previous.pt"  # the model that --predict uses while an --overwrite is unfinished
+PREFIXES = {"train": "", "val": "val_", "test": "test_"}  # of each split's files
+FORMAT = 4  # of a working directory
 
 Step = tuple[int, int]  # a stage and a task
 
@@ -92,6 +95,12 @@ class Ledger:
     def tasks(self) -> range:
         return range(1, len(self.info["tasks"]) + 1)
 
+    def classes(self, task: int) -> list[int]:
+        return list(self.info["tasks"][task - 1])
+
+    def seen(self, task: int) -> list[int]:
+        return [label for classes in self.info["tasks"][:task] for label in classes]
+
     # ---- What depends on what ----
 
     def steps(self) -> list[Step]:
@@ -106,7 +115,8 @@ class Ledger:
             return self.steps()[:-1]
         stages = [1, *self.method.stages]
         own = [(earlier, task) for earlier in stages if earlier < stage]
-        first = 2 if self.method.relearns or (self.method.warm and stage == 2) else 3
+        # A method with no memory hands on what its stage 02 keeps.
+        first = 2 if 3 not in stages or (self.method.warm and stage == 2) else 3
         return own + [(kept, task - 1) for kept in stages if first <= kept <= stage and task > 1]
 
     def exists(self, stage: int, task: int) -> bool:
@@ -178,8 +188,13 @@ class Ledger:
     def draft(self, name: str) -> Path:
         return self.drafts / name
 
-    def discard_drafts(self) -> None:
-        shutil.rmtree(self.drafts, ignore_errors=True)
+    @contextmanager
+    def without_stray_drafts(self) -> Iterator[None]:
+        shutil.rmtree(self.drafts, ignore_errors=True)  # a kill may have left some
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.drafts, ignore_errors=True)
 
     def save_info(self) -> None:
         for key in "steps", "written", "last_seen":  # the same file by any route
@@ -193,13 +208,18 @@ class Ledger:
 
     def set_aside(self, name: str) -> None:
         """Keep a copy of a file that is about to go, unless it is just as a stage wrote it."""
-        path, draft = self.work / name, self.draft(name)
-        if name.endswith(BULK) or not path.exists():
-            return
-        ours = [self.info["written"].get(name), draft.exists() and storage.md5(draft)]
-        if (checksum := storage.md5(path)) not in ours:
-            copy = shutil.copy(path, path.with_stem(f"{path.stem}.edited-{checksum[:6]}"))
-            print(f"note: your {path} is replaced, and kept as {copy}")
+        if not name.endswith(BULK):
+            new = storage.md5(self.draft(name)) if self.draft(name).exists() else None
+            storage.keep_if_edited(self.work / name, self.info["written"].get(name), new)
+
+    def give_up(self) -> list[Path]:
+        """All the run's own files, for a collection to replace. Edited ones are set aside."""
+        names = [name for task in self.tasks for stage in OUTPUTS for name in outputs(stage, task)]
+        names += ["pretrained.pt"]
+        for name in names:
+            self.set_aside(name)
+        reports = [path for pattern in REPORTS.split() for path in self.work.glob(pattern)]
+        return [self.work / name for name in [*names, PREVIOUS]] + reports
 
     def publish(self, names: list[str]) -> None:
         """Put each draft in its place. Where there is none, the old file goes."""

@@ -161,10 +161,11 @@ CONTROLS = {
     "data_dir": option([1], "folder of the MedMNIST files (~/.medmnist)", type=Path),
     "append": option([1], "add the dataset to the run in --work", action="store_true"),
     "overwrite": option([1], "replace the run in the working directory", action="store_true"),
+    "undo": option([1], "take back a collection's last --append", action="store_true"),
     "device": option([1, 2, 3, 4, 5], "cpu, cuda or cuda:N (CUDA if present)", type=device),
     "task": option([2, 3, 4], "work on this task alone (all)", type=number(int, 1)),
     "split": option([5], "images to score (test)", choices=["test", "val"]),
-    "predict": option([5], "label this image or folder, in predictions.csv", type=Path),
+    "predict": option([5], "label this image, folder or table, in predictions.csv", type=Path),
 }
 
 
@@ -185,6 +186,14 @@ def owner(name: str) -> int:
 def given(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were typed."""
     return {name: value for name in SETTINGS if (value := getattr(args, name, None)) is not None}
+
+
+def changed(args: argparse.Namespace, settings: dict[str, Any]) -> list[str]:
+    """The typed settings that are not a run's own. A bare --pretrained stands for its weights."""
+    typed = given(args)
+    if typed.get("pretrained") is True and settings["pretrained"]:
+        del typed["pretrained"]
+    return [name for name, value in typed.items() if value != settings.get(name, value)]
 
 
 def complete(preset: str, chosen: dict[str, Any]) -> dict[str, Any]:
@@ -267,8 +276,9 @@ def parse(stage: int, description: str | None, argv: list[str] | None = None) ->
         allow_abbrev=False,
     )
     if run_all or stage == 1:
-        parser.add_argument("dataset", help="blood, digits, a folder, a .csv, an .npz")
-        parser.add_argument("noise", type=noise_rate, help="share of labels to corrupt, as 0.3")
+        how: dict[str, Any] = {"nargs": "?"} if "--undo" in argv else {}
+        parser.add_argument("dataset", help="blood, digits, a folder, a .csv, an .npz", **how)
+        parser.add_argument("noise", type=noise_rate, help="share of labels to corrupt", **how)
     else:
         parser.add_argument("work", type=Path, help="the working directory that stage 01 made")
     for name, entry in (SETTINGS | CONTROLS).items():
@@ -276,7 +286,9 @@ def parse(stage: int, description: str | None, argv: list[str] | None = None) ->
             parser.add_argument(flag(name), **entry["how"])
     args = parser.parse_args(argv[run_all:])
     args.run_all = run_all
-    if not args.work and args.append:
-        parser.error("--append needs --work, the run to add to")
+    changing = [flag(name) for name in ["append", "undo"] if getattr(args, name, None)]
+    if changing and not args.work:
+        parser.error(f"{changing[0]} needs --work, the run to change")
+    args.may_create = not changing
     args.work = (args.work or default_work(args)).expanduser()
     return args

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from common import ResNet18
 from methods import METHODS, backbones
-from support import options
+from support import options, storage
 from support.errors import Refusal
 
 
@@ -48,6 +48,18 @@ def load_weights(settings: dict[str, Any], channels: int) -> dict[str, Any]:
             f"cannot load {source} ({cause}): give --pretrained FILE, the .safetensors or .pth of "
             f"{kinds}, or use --method plus without it, which needs no download"
         ) from error
+
+
+def has_changed(settings: dict[str, Any], channels: int, saved: Path | dict[str, Any]) -> bool:
+    """Whether the file that a run took its weights from now holds others."""
+    if not settings["pretrained"] or not Path(settings["pretrained"]).is_file():
+        return False
+    both = (
+        storage.load(saved) if isinstance(saved, Path) else saved,
+        load_weights(settings, channels),
+    )
+    ours, theirs = (weights.get("state", weights) for weights in both)
+    return not all(name in theirs and torch.equal(ours[name], theirs[name]) for name in ours)
 
 
 def as_our_body(theirs: Any, source: str, channels: int) -> dict[str, Tensor]:

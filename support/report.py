@@ -62,8 +62,6 @@ def show_filter(run: Run, rows: list[dict[str, Any]]) -> None:
         confidence = run.load(task, "confidence.npy")
         mixtures = run.load(task, "filter.json")["mixtures"]
         for k, label in enumerate(run.classes(task)):
-            if label not in labels:  # corrections alone have made this class
-                continue
             own, mixture = labels == label, mixtures[k] if mixtures else None
             truth = None if correct is None else correct[own]
             panels.append(
@@ -106,17 +104,22 @@ def interval(right: int, count: int) -> list[float]:
     return [max(100 * (right + z**2 / 2 + side * reach) / (count + z**2), 0) for side in (-1, 1)]
 
 
-def show_classes(
-    run: Run, seen: list[int], true: Tensor, predicted: Tensor, split: str
-) -> dict[str, Any]:
+def confusions(true: Tensor, predicted: Tensor, seen: list[int]) -> Tensor:
+    """How many images of each class were taken for each class."""
     cells = common.positions(true, seen) * len(seen) + common.positions(predicted, seen)
-    counts = cells.bincount(minlength=len(seen) ** 2).view(len(seen), -1).numpy()
-    names, totals = [caption(run, label) for label in seen], counts.sum(1)
+    return cells.bincount(minlength=len(seen) ** 2).view(len(seen), -1)
+
+
+def show_classes(
+    work: Path, classes: dict[int, str], confused: Tensor, split: str
+) -> dict[str, Any]:
+    names, counts = [figures.caption(*own) for own in classes.items()], confused.numpy()
+    totals, images = counts.sum(1), int(counts.sum())
     shares = 100 * counts / totals.clip(1)[:, None]
-    figures.save(figures.confusion(shares, names, split), run.work / "confusion.png")
+    figures.save(figures.confusion(shares, names, split), work / "confusion.png")
     tallies = [
         *zip(names, counts.diagonal(), totals, strict=True),
-        ("all", counts.trace(), len(true)),
+        ("all", counts.trace(), images),
     ]
     rows = [
         [name, f"{right} of {n}", 100 * right / n, "{:.0f} to {:.0f}".format(*interval(right, n))]
@@ -128,9 +131,7 @@ def show_classes(
         pd.DataFrame(rows, columns=["class", "right", "accuracy", "95% interval"]),
     )
     right = int(counts.trace())
-    return {
-        "accuracy": {"right": right, "images": len(true), "interval": interval(right, len(true))}
-    }
+    return {"accuracy": {"right": right, "images": images, "interval": interval(right, images)}}
 
 
 def paper_figures(run: Run) -> dict[str, float]:
@@ -162,6 +163,15 @@ def begin(run: Run, split: str) -> dict[str, Any]:
     return about | {"code": sorted(code), "split": split, "paper": paper_figures(run)}
 
 
+def warn_of_held_out(grouped: bool) -> None:
+    print("Test images were held out of your own, so their labels are no better than those.")
+    if not grouped:
+        print(
+            "The accuracy is optimistic if one patient or slide has images on both sides: "
+            "a table's group column keeps them together."
+        )
+
+
 def finish(run: Run, results: dict[str, Any]) -> None:
     path = run.work / RESULTS[results["split"]]
     storage.save(path, results)
@@ -180,16 +190,8 @@ def finish(run: Run, results: dict[str, Any]) -> None:
         print("The network was pretrained: do not compare it with results from scratch.")
     if run.info["dataset"]["official"] is False:
         print("This run's data is not the official MedMNIST file.")
-    if any(data["held_out"] for data in [run.info["dataset"], *run.info["appended"]]):
-        print("Test images were held out of your own, so their labels are no better than those.")
-    if any(
-        data["held_out"] and not data.get("grouped")
-        for data in [run.info["dataset"], *run.info["appended"]]
-    ):
-        print(
-            "The accuracy is optimistic if one patient or slide has images on both sides: "
-            "a table's group column keeps them together."
-        )
+    if held_out := [own for own in [run.info["dataset"], *run.info["appended"]] if own["held_out"]]:
+        warn_of_held_out(grouped=all(own.get("grouped") for own in held_out))
     print(f"\nwrote {path}")
     if due := run.due():
         tasks = ", ".join(str(task) for stage, task in due if stage == due[0][0])

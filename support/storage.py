@@ -5,8 +5,9 @@ import hashlib
 import io
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, BinaryIO
@@ -41,23 +42,70 @@ def md5_of(file: IO[bytes]) -> str:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes its name only when whole."""
-    partial = path.with_name(f".{path.name}.partial")
+def writing(path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield
     except OSError as error:
         raise Refusal(
             f"cannot write {path} ({error.strerror or error}): free some disk space or choose "
             "another --work, then repeat the command"
         ) from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes its name only when whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with writing(path):
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def together(work: Path, obsolete: Iterable[Path] = ()) -> Iterator[Path]:
+    """A folder for files that replace those of work all at once, or not at all."""
+    drafts = work / ".next"
+    try:
+        yield drafts
+        save(drafts / ".obsolete.json", [str(path.relative_to(work)) for path in obsolete])
+        drafts.rename(work / ".ready")  # from here on, a later command finishes it after a kill
+    finally:
+        settle(work)
+
+
+def settle(work: Path) -> None:
+    """Finish a replacement that was decided, and drop one that was not."""
+    shutil.rmtree(work / ".next", ignore_errors=True)
+    ready = work / ".ready"
+    if (ready / ".obsolete.json").exists():
+        for name in load(ready / ".obsolete.json"):
+            if not Path(name).is_absolute() and ".." not in Path(name).parts:
+                (work / name).unlink(missing_ok=True)
+                with suppress(OSError):  # its folder goes too, if that is now empty
+                    (work / name).parent.rmdir()
+        (ready / ".obsolete.json").unlink()
+    # run.json comes first, since it marks the directory as ours.
+    for draft in sorted(ready.rglob("*"), key=lambda path: path.name != "run.json"):
+        target = work / draft.relative_to(ready)
+        if draft.is_dir():
+            target.mkdir(exist_ok=True)
+        else:
+            draft.replace(target)
+    shutil.rmtree(ready, ignore_errors=True)
+
+
+def keep_if_edited(path: Path, *ours: str | None) -> None:
+    """Keep a copy of a file that is about to go, unless it has one of these checksums."""
+    if path.exists() and (checksum := md5(path)) not in ours:
+        copy = shutil.copy(path, path.with_stem(f"{path.stem}.edited-{checksum[:6]}"))
+        print(f"note: your {path} is replaced, and kept as {copy}")
 
 
 def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
@@ -68,7 +116,9 @@ def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
 
     text = io.StringIO()
     csv.writer(text).writerows(map(cell, row) for row in rows)
-    return text.getvalue().encode(errors="surrogateescape")
+    # Excel reads UTF-8 only behind its mark, which plain ASCII is spared.
+    encoding = "utf-8" if text.getvalue().isascii() else "utf-8-sig"
+    return text.getvalue().encode(encoding, errors="surrogateescape")
 
 
 def save(path: Path, value: Any) -> None:

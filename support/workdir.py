@@ -4,7 +4,6 @@ import argparse
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,10 @@ import common
 from common import Recipe, ResNet18, Trainer
 from methods import METHODS
 from methods.muon import MuonTrainer
-from support import PACKAGE, ROOT, devices, formats, ledger, lock, options, storage
-from support.errors import Refusal, one_line_errors
+from support import PACKAGE, ROOT, devices, ledger, options, storage
+from support.errors import Refusal
 
 CHUNK = 512  # images read or written at a time
-PREVIOUS = "previous.pt"  # the model that --predict uses while an --overwrite is unfinished
 
 
 class Run(ledger.Ledger):
@@ -78,9 +76,8 @@ class Run(ledger.Ledger):
         """labels.npy, checked, because people correct it."""
         labels: Tensor = self.load(task, "labels.npy")
         count = len(self.mapped(task)) if self.has(task, "images.npy") else labels.numel()
-        allowed = self.seen(task) if self.method.relearns else self.classes(task)
-        needed = [] if self.method.relearns else allowed
-        if labels.shape != (count,) or not set(needed) <= set(labels.tolist()) <= set(allowed):
+        allowed = self.classes(task)
+        if labels.shape != (count,) or set(labels.tolist()) != set(allowed):
             raise Refusal(
                 f"{self.path(task, 'labels.npy')} must hold {count} labels, one an image, using "
                 f"just {allowed}: correct it. To leave images out, edit clean.npy"
@@ -97,17 +94,15 @@ class Run(ledger.Ledger):
         labels, path = self.labels(task), self.path(task, "clean.npy")
         if clean.shape != labels.shape or not (clean == clean.bool()).all():
             raise Refusal(f"{path} must hold {len(labels)} True or False values, one an image")
-        if set(labels[clean.bool()].tolist()) < set(labels.tolist()) and not self.method.relearns:
+        if set(labels[clean.bool()].tolist()) < set(labels.tolist()):
             raise Refusal(f"{path} leaves a class empty: keep at least one image of each")
         return clean.bool()
 
     # ---- Settings ----
 
-    def classes(self, task: int) -> list[int]:
-        return list(self.info["tasks"][task - 1])
-
-    def seen(self, task: int) -> list[int]:
-        return [label for classes in self.info["tasks"][:task] for label in classes]
+    def rows(self, task: int, labels: np.ndarray) -> np.ndarray:
+        """Which of a dataset's images belong to a task."""
+        return np.flatnonzero(np.isin(labels, self.classes(task)))
 
     def seed(self, stage: int, task: int) -> int:
         """Each step has its own, so that a run is the same however often it was broken off."""
@@ -253,7 +248,7 @@ class Run(ledger.Ledger):
                     precision=devices.precision(self.device, self.settings["size"]),
                 )
                 if (stage, task) == self.steps()[-1]:
-                    (self.work / PREVIOUS).unlink(missing_ok=True)
+                    (self.work / ledger.PREVIOUS).unlink(missing_ok=True)
         self.print_next()
 
 
@@ -262,29 +257,17 @@ def check_task(task: int | None, tasks: int) -> None:
         raise Refusal(f"there is no task {task}: give a --task from 1 to {tasks}")
 
 
-@contextmanager
-def hold(args: argparse.Namespace, create: bool = False) -> Iterator[Run]:
-    """Lock a working directory. The info of a new one is empty."""
-    with lock.hold(args.work, create):
-        run = Run(args, formats.read(args.work) if lock.is_run(args.work) else {})
-        run.discard_drafts()
-        try:
-            yield run
-        finally:
-            run.discard_drafts()
-
-
-@contextmanager
-def open_run(stage: int, description: str | None) -> Iterator[Run]:
-    """Parse a stage's options, hold its working directory, and turn failures into one line."""
-    args = options.parse(stage, description)
-    devices.tune_process()
-    with one_line_errors(stage), hold(args, create=stage == 1 and not args.append) as run:
-        if stage in (2, 3, 4):
-            if stage not in run.method.stages and args.run_all:
-                raise SystemExit(0)
-            if stage not in run.method.stages:
-                name = run.settings["method"]
-                raise Refusal(f"--method {name} has no such stage: it trains by {run.command(4)}")
-            print(f"\n{options.STAGES[stage]} on {devices.describe(run.device)}")
-        yield run
+def run_stage(
+    stage: int, args: argparse.Namespace, info: dict[str, Any], main: Callable[[Run], None]
+) -> None:
+    """The directory is locked. The info of a new one is empty."""
+    run = Run(args, info)
+    if stage in (2, 3, 4):
+        if stage not in run.method.stages and args.run_all:
+            return
+        if stage not in run.method.stages:
+            name = run.settings["method"]
+            raise Refusal(f"--method {name} has no such stage: it trains by {run.command(4)}")
+        print(f"\n{options.STAGES[stage]} on {devices.describe(run.device)}")
+    with run.without_stray_drafts():
+        main(run)

@@ -32,11 +32,7 @@ def stage(number, *words):
     """Run a stage, or an experiment by name, in this process: it saves importing torch again."""
     script = str(ROOT / options.STAGES.get(number, f"experiments/{number}.py"))
     with mock.patch.object(sys, "argv", [script, *map(str, words)]):
-        try:
-            runpy.run_path(script, run_name="__main__")
-        except SystemExit as stop:
-            if stop.code:
-                raise
+        runpy.run_path(script, run_name="__main__")
 
 
 def run_all(*words, last=5):
@@ -100,9 +96,27 @@ def folder(root, counts, wrong=0):
     return root
 
 
+def tiny_model(name, pretrained, **more):
+    """For every timm name, one small transformer with seeded weights. It downloads nothing."""
+    import timm
+
+    torch.manual_seed(pretrained)
+    model = timm.models.VisionTransformer(8, 4, embed_dim=8, depth=1, num_heads=1, **more)
+    model.pretrained_cfg = {"mean": [0.5] * 3, "std": [0.25] * 3}
+    return model
+
+
 def table(path):
-    with path.open(encoding="utf-8", newline="") as file:
+    with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def write_table(path, rows):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
 
 
 def results(work, name="results.json"):
@@ -141,16 +155,7 @@ def noisy_colours():
 
 @pytest.fixture
 def tiny_timm(monkeypatch):
-    """Every timm name gives one small transformer with seeded weights, and downloads nothing."""
-    import timm
-
-    def create_model(name, pretrained, **more):
-        torch.manual_seed(pretrained)
-        model = timm.models.VisionTransformer(8, 4, embed_dim=8, depth=1, num_heads=1, **more)
-        model.pretrained_cfg = {"mean": [0.5] * 3, "std": [0.25] * 3}
-        return model
-
-    monkeypatch.setattr(timm, "create_model", create_model)
+    monkeypatch.setattr("timm.create_model", tiny_model)
 
 
 @pytest.fixture

@@ -227,7 +227,7 @@ def test_copies_stay_together_and_one_file_does_not_redraw_the_split(tmp_path, c
         )
 
     def held_out():
-        return {os.path.basename(path) for path, *_ in load(tmp_path).files["test"]}
+        return {os.path.basename(path) for path in load(tmp_path).files["test"]}
 
     for n in range(200):
         save(f"{'ab'[n % 2]}/{n}.png", n)

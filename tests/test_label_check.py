@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from pytest import approx
 
-from methods import frozen, label_check
+from collection import formats
+from methods import label_check
 
 
 def clusters(sizes, apart=6.0):
@@ -82,6 +83,7 @@ def test_sums_stand_for_images_that_are_gone_also_those_of_format_1():
     means = torch.stack([features[labels == k].double().mean(0) for k in (0, 1)])
     centred = features[old] - means[labels[old]]
     checkpoint = {"means": means, "scatter": 4 * centred.T @ centred, "prior": [40, 60], "turns": 4}
-    assert all(map(torch.allclose, frozen.sums_in(checkpoint), sums))
+    converted = formats.with_sums(checkpoint | {"state": {}})["head"]
+    assert torch.allclose(converted["xx"], sums.xx) and torch.allclose(converted["xy"], sums.xy)
     _, _, head = check(features[~old], labels[~old], sums.plus(nothing(3)))
     assert (label_check.probabilities(head, features).argmax(1) == labels).float().mean() > 0.98

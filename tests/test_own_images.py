@@ -176,15 +176,18 @@ def test_renamed_files_are_noticed_and_retrain_nothing(lab, january, tmp_path):
     assert files(lab)["task1/model.pt"] == model
 
 
-def test_frozen_takes_a_resnet18_file_and_notices_when_it_changes(january, tmp_path, capsys):
+@pytest.mark.parametrize("tasks", [[], ["--tasks", 2]])
+def test_frozen_takes_a_resnet18_file_and_notices_when_it_changes(january, tmp_path, capsys, tasks):
     torch.manual_seed(0)
     weights, work = tmp_path / "resnet18.pth", tmp_path / "run"
     torch.save(torchvision.models.resnet18().state_dict(), weights)
-    first = [january / "january", 0, "--size", 8, "--pretrained", weights, "--work", work]
+    first = [january / "january", 0, "--size", 8, "--pretrained", weights, "--work", work, *tasks]
     run_all(*first)
-    assert results(work)["faa"] > 80 and "frozen --pretrained" in capsys.readouterr().out
+    assert results(work)["faa"] > 80
     assert not [*work.glob("*/memory.pt"), *work.glob("*/decoys.npy")]
-    assert "04_replay_train.py" in refusal(capsys, 3, work)
+    if tasks:
+        assert "frozen --pretrained" in capsys.readouterr().out
+        assert "04_replay_train.py" in refusal(capsys, 3, work)
     torch.save(torchvision.models.resnet18().state_dict(), weights)
     assert "other weights" in refusal(capsys, 1, *first)
 

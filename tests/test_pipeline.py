@@ -16,8 +16,9 @@ import torch
 from conftest import QUICK, ROOT, files, results, run_all, stage, toy_arrays
 
 import common
+from collection import formats
 from methods import plus
-from support import formats, lock, workdir
+from support import lock, workdir
 from support.errors import Refusal
 
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable}

@@ -102,7 +102,7 @@ def test_the_wheel_installs_and_works_beside_a_users_own_modules(work, tmp_path)
     ]
     subprocess.run([*pip, "--target", site, ROOT], check=True, capture_output=True)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"dscnl", "bin"}
-    for name in "common", "methods", "support", "folders":
+    for name in "common", "collection", "methods", "support", "folders":
         (tmp_path / f"{name}.py").write_text("raise ImportError('a module of the user')")
 
     def output(*command):

@@ -72,6 +72,6 @@ def test_the_root_holds_the_papers_files_alone_and_the_pipeline_needs_no_experim
     assert names == {*options.STAGES.values(), "common.py"}
     for path in (
         ROOT.glob("*.py"),
-        *(ROOT.glob(f"{name}/*.py") for name in ["methods", "folders", "support"]),
+        *(ROOT.glob(f"{name}/*.py") for name in ["collection", "methods", "folders", "support"]),
     ):
         assert not [p for p in path if re.search(r"(from|import) \S*experiments", p.read_text())]

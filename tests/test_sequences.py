@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from collection.start import hold
 from folders import predict
-from support import formats, ledger, options, storage, workdir
+from support import ledger, options, storage, workdir
 from support.errors import Refusal
 
 TASKS = [1, 2, 3]
@@ -50,7 +51,7 @@ class World:
         self.made = {}  # each content that a stage wrote: its settings and the files that it read
         info = {
             "program": "dscnl",
-            "format": formats.FORMAT,
+            "format": ledger.FORMAT,
             "device": None,
             "chosen": {},
             "class_names": [],
@@ -63,7 +64,7 @@ class World:
         run.commit([(1, task) for task in TASKS])
 
     def stage(self, stage, **more):
-        with workdir.hold(arguments(self.work, **more)) as run:
+        with hold(arguments(self.work, **more)) as run:
             for task in run.todo(stage):
                 read = {name: (self.work / name).read_bytes() for name in names_read(stage, task)}
                 used = {SETTING[s]: run.settings[SETTING[s]] for s in range(2, stage + 1)}
@@ -95,7 +96,7 @@ class World:
     def check(self, had_model):
         contents = {path: path.read_bytes() for path in self.work.glob("task*/*")}
         assert self.edits <= set(contents.values())
-        with workdir.hold(arguments(self.work)) as run:
+        with hold(arguments(self.work)) as run:
             for stage, task in (step for step in run.finished() if step[0] > 1):
                 own = {contents.get(run.path(task, name)) for name in WRITES[stage]} - self.edits
                 assert len(own) <= 1, "the files of one step are from two"

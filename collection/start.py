@@ -1,0 +1,45 @@
+"""How every stage starts. A command on a collection ends here, and an experiment goes on."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from collection import commands, formats
+from methods import FOR_OWN_IMAGES
+from support import datasets, devices, lock, options, workdir
+from support.errors import Refusal, one_line_errors
+
+
+def is_for_a_collection(stage: int, args: argparse.Namespace, info: dict[str, Any]) -> bool:
+    if stage > 1 or args.append or args.undo or (info and not args.overwrite):
+        return "collection" in info
+    is_plain = args.method in (None, FOR_OWN_IMAGES) and not args.noise and not args.tasks
+    return is_plain and datasets.own_files(args.dataset) is not None
+
+
+@contextmanager
+def hold(args: argparse.Namespace) -> Iterator[workdir.Run]:
+    """An experiment's working directory, locked, for a script that is no stage."""
+    with lock.hold(args.work):
+        run = workdir.Run(args, formats.read(args.work))
+        if "collection" in run.info:
+            raise Refusal(f"{args.work} is a collection: give a run that has tasks")
+        with run.without_stray_drafts():
+            yield run
+
+
+def start(stage: int, description: str | None, main: Callable[[workdir.Run], None]) -> None:
+    """Parse a stage's options, hold its working directory, and turn failures into one line."""
+    args = options.parse(stage, description)
+    devices.tune_process()
+    with one_line_errors(stage), lock.hold(args.work, create=stage == 1 and args.may_create):
+        info = formats.read(args.work, args.device) if lock.is_run(args.work) else {}
+        if is_for_a_collection(stage, args, info):
+            commands.main(stage, args, info)
+        elif getattr(args, "undo", False):
+            raise Refusal("only a collection has --undo: redo a last task by --append --overwrite")
+        else:
+            workdir.run_stage(stage, args, info, main)
+            if "collection" in info:
+                commands.hand_over(args.work, info)
