@@ -112,8 +112,8 @@ def note_doubts(before: table.Table, after: table.Table) -> None:
         print(f"note: {lost} change(s) cannot reach the model: those images' features are gone")
 
 
-def take_source(args: argparse.Namespace, now: State, first: bool) -> None:
-    """Merge the command's folder or table into the state."""
+def take_source(args: argparse.Namespace, now: State, first: bool) -> set[str]:
+    """Merge the command's source into the state. Gives the new images whose split we chose."""
     path = datasets.own_files(args.dataset)
     if not path or args.noise:
         raise Refusal(
@@ -137,11 +137,16 @@ def take_source(args: argparse.Namespace, now: State, first: bool) -> None:
     note_doubts(before, now.table)
     print("; ".join(report.changes) or f"{args.work} already has all that {args.dataset} says")
 
-    if len(now.table.rows) > len(before.rows) and not any(e.split == "test" for e in found.entries):
-        now.info["dataset"]["held_out"] = True
+    free = set[str]()
+    if not any(entry.split == "test" for entry in found.entries):
+        free = {row.id for row in now.table.rows if row.split != "val"} - {
+            r.id for r in before.rows
+        }
+    now.info["dataset"]["held_out"] |= bool(free)
     if args.append and now.table != before:
         now.change = table.difference(found.name, before, now.table)
         now.info["appended"].append({"name": options.dataset_name(args.dataset)})
+    return free
 
 
 def update(args: argparse.Namespace, info: dict[str, Any]) -> State:
@@ -152,10 +157,11 @@ def update(args: argparse.Namespace, info: dict[str, Any]) -> State:
     if not first:
         check_settings(args, now)
     stored = now.table, now.change
+    free = set[str]()
     if args.undo:
         take_back(now, datasets.own_files(args.dataset) if args.dataset else None)
     else:
-        take_source(args, now, first)
+        free = take_source(args, now, first)
     if (now.table, now.change) == stored:
         return now
 
@@ -165,7 +171,7 @@ def update(args: argparse.Namespace, info: dict[str, Any]) -> State:
         now.model["network"] = backbones.as_network(
             weights, now.info["settings"]["any_orientation"]
         )
-    learn.learn(now, device)
+    learn.learn(now, device, free)
     was_experiment = info and "collection" not in info
     commit(now, ledger.Ledger(args.work, info).give_up() if was_experiment else [])
     return now
@@ -193,7 +199,8 @@ def main(stage: int, args: argparse.Namespace, info: dict[str, Any]) -> None:
 def hand_over(work: Path, info: dict[str, Any]) -> None:
     """An experiment has replaced this collection. Its model serves until that has its own."""
     model = work / state.MODEL
-    obsolete = [model, work / "table.json", work / "features.npy", *state.pictures(work)]
+    obsolete = [model, work / "table.json", work / "features.npy", work / "near.npy"]
+    obsolete += state.pictures(work)
     with storage.together(work, obsolete + review.report_files(work)) as drafts:
         if model.exists():
             storage.save(drafts / ledger.PREVIOUS, storage.load(model) | predict.reading(info))

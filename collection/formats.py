@@ -226,8 +226,10 @@ def take_bank(run: Ledger, bank: dict[str, Any], rows: dict[Key, Row]) -> dict[K
             file = "", f"task{task}/images.npy[{row}]", ""
             words = (Word(f"task{task}", name),)
             rows[key] = Row(f"i{number}", *file, "", "train", name, name, None, words)
-        if rows[key].verdict is None and bank["verdicts"][place] != frozen.OPEN:
-            rows[key] = rows[key]._replace(verdict=bool(bank["verdicts"][place] == frozen.KEPT))
+        if rows[key].verdict is None and bank["verdicts"][place] != label_check.OPEN:
+            rows[key] = rows[key]._replace(
+                verdict=bool(bank["verdicts"][place] == label_check.KEPT)
+            )
         features[key] = bank["features"][place]
     return features
 

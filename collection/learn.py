@@ -1,5 +1,10 @@
 """Compute the features of the new images, check every label, and fit the head."""
 
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,11 +12,15 @@ from torch import Tensor
 
 from collection.state import Opinion, State
 from collection.table import Row
-from methods import backbones, label_check
+from folders import splits
+from folders.files import Entry
+from methods import backbones, copies, label_check, ridge
+from methods.label_check import KEPT, LEFT_OUT, OPEN, Labels
 from support.dataset import MAX_CLASSES
 from support.errors import Refusal
 
-UNCHECKED = Opinion(1, True, "", "")
+UNCHECKED = Opinion(1, True, "", "", unchecked=True)
+VERDICTS = {None: OPEN, True: KEPT, False: LEFT_OUT}
 
 
 def add_features(state: State, device: torch.device) -> None:
@@ -25,6 +34,44 @@ def add_features(state: State, device: torch.device) -> None:
 
         features = extract(len(rows), read)
         state.features |= zip((row.id for row in rows), features, strict=True)
+
+
+def find_copies(state: State, free: Collection[str]) -> Tensor:
+    """Gives the possible copies. Images whose split was ours to choose join their likely ones."""
+    rows = [row for row in state.table.rows if row.id in state.features]
+    if state.near is not None and [row.id for row in rows] == state.saved:
+        return state.near
+    # Many exact copies would pass for an image's ordinary neighbours.
+    firsts: dict[str, int] = {}
+    same = torch.tensor([firsts.setdefault(r.checksum or r.id, n) for n, r in enumerate(rows)])
+    distinct, places = same.long().unique(return_inverse=True)
+    near = copies.neighbours(state.stacked(rows[n] for n in distinct))
+    state.near = F.pad(distinct, (0, 1), value=-1)[near.possible[places]]
+
+    families = defaultdict[int, list[Row]](list)
+    for row, family in zip(rows, copies.families(near.likely)[places].tolist(), strict=True):
+        families[family].append(row)
+    if len(families) < len(rows):
+        exact, close = len(rows) - len(distinct), len(distinct) - len(families)
+        print(f"{exact} image(s) are exact copies, and about {close} are near copies of another")
+    if free and len(families) < len(distinct):
+        split_again(state, [*families.values()], free)
+    return state.near
+
+
+def split_again(state: State, families: list[list[Row]], free: Collection[str]) -> None:
+    """As the merge did, but with one checksum for each family of copies."""
+    marks = {row.id: min(own.checksum for own in family) for family in families for row in family}
+    new = [row for row in state.table.rows if row.id in free]
+    old = [row for row in state.table.rows if row.id not in free]
+    entries = [
+        Entry(Path(), r.label, None, r.group, checksum=marks[r.id] or r.checksum) for r in new
+    ]
+    known = [(marks.get(row.id, row.checksum), row.group, row.split) for row in old]
+    with suppress(Refusal):  # a family with groups on both sides cannot be kept together
+        sides = dict(zip((row.id for row in new), splits.choose(entries, known), strict=True))
+        rows = (row._replace(split=sides.get(row.id, row.split)) for row in state.table.rows)
+        state.table = state.table._replace(rows=tuple(rows))
 
 
 def classes_of(state: State, rows: list[Row]) -> list[str]:
@@ -59,27 +106,37 @@ def opinions_of(
     }
 
 
-def learn(state: State, device: torch.device) -> None:
+def labels_of(rows: list[Row], names: list[str], check: bool) -> Labels:
+    columns = {name: column for column, name in enumerate(names)}
+    now = [columns[row.label] for row in rows]
+    first = [columns.get(row.first, columns[row.label]) for row in rows]
+    verdicts = [VERDICTS[row.verdict if check else row.trains] for row in rows]
+    return Labels(*torch.tensor([now, first, verdicts], dtype=torch.int64))
+
+
+def learn(state: State, device: torch.device, free: Collection[str] = ()) -> None:
     """Bring the state's model, opinions and classes up to date with its table."""
     add_features(state, device)
+    near = find_copies(state, free)
     featured = [row for row in state.table.rows if row.id in state.features]
-    training = [row for row in featured if row.trains]
-    names = classes_of(state, training)
+    names = classes_of(state, [row for row in featured if row.trains])
+    # The images that people left out teach nothing, but they show how labels go wrong.
+    checked = torch.tensor([row.split == "train" and row.label in names for row in featured]).bool()
+    training = [row for row, own in zip(featured, checked.tolist(), strict=True) if own]
+    others = [row for row, own in zip(featured, checked.tolist(), strict=True) if not own]
     features = state.stacked(training)
 
-    earlier = label_check.no_sums(features.shape[1], len(names))
+    earlier = ridge.no_sums(features.shape[1], len(names))
     if sums := state.model.get("earlier"):
         columns = one_hot(list(state.table.summed), names).double()
-        earlier = label_check.Sums(sums["xx"], sums["xy"] @ columns)
-    labels = one_hot([row.label for row in training], names).argmax(1)
-    check = state.info["settings"]["filter"]
-    certain = torch.tensor([bool(row.verdict) or not check for row in training], dtype=torch.bool)
-    beliefs, head = label_check.check_labels(features, labels, certain, earlier)
+        earlier = ridge.Sums(sums["xx"], sums["xy"] @ columns)
+    labels = labels_of(training, names, state.info["settings"]["filter"])
+    near = copies.among(near, torch.nonzero(checked)[:, 0])
+    beliefs, head = label_check.check_labels(features, labels, earlier, near)
     for caution in label_check.cautions(head, names):
         print(f"note: {caution}")
 
     # A held-out label is weighed in as a training label is, but the prediction never sees it.
-    others = [row for row in featured if not row.trains]
     scores = label_check.probabilities(head, state.stacked(others))
     chances = one_hot([row.label for row in others], names) @ head["transition"].T
     weighed = F.normalize(scores * (chances + 1e-30), p=1, eps=1e-38)
@@ -88,6 +145,9 @@ def learn(state: State, device: torch.device) -> None:
     state.opinions = {row.id: state.opinions.get(row.id, UNCHECKED) for row in state.table.rows}
     state.opinions |= opinions_of(training, beliefs, beliefs, names)
     state.opinions |= opinions_of(others, weighed, scores, names)
+    small = {names[k] for k in head["unlearnt"]}
+    for row in (row for row in featured if row.label in small):
+        state.opinions[row.id] = state.opinions[row.id]._replace(kept=True, unchecked=True)
     classes = list(range(len(names)))
     state.model = {"network": state.model["network"], "earlier": sums, "head": head}
     state.model["classes"] = classes

@@ -9,24 +9,32 @@ import torch
 from collection.learn import one_hot
 from collection.state import Opinion, State
 from collection.table import Row
+from methods.label_check import KEEP
 from support import report, sheets, storage
 from support.errors import Refusal
 
 LIST = "suspects.csv"
 HEADER = ["path", "label", "suggested", "confidence", "kept", "id", "group", "split", "ruled"]
-HEADER += ["issued_label", "issued_kept"]
+HEADER += ["note", "issued_label", "issued_kept"]
 REPORTS = ["suspects.png", "suspects-[0-9]*.png", "confusion.png", *report.RESULTS.values()]
 
 
 def ranked(state: State) -> list[tuple[Row, Opinion]]:
-    """The rejected labels, the kept ones, and last the images that people left out."""
+    """The rejected labels, the unchecked, the kept, and last the images that people left out."""
     listed = []
     for row in state.table.rows:
         opinion = state.opinions[row.id]
         if row.verdict is not None:
-            opinion = opinion._replace(confidence=float(row.verdict), kept=row.verdict)
+            opinion = opinion._replace(
+                confidence=float(row.verdict), kept=row.verdict, unchecked=False
+            )
         listed.append((row, opinion))
-    return sorted(listed, key=lambda pair: (pair[0].verdict is False, pair[1].confidence))
+
+    def urgency(pair: tuple[Row, Opinion]) -> tuple[bool, bool, bool, float]:
+        row, opinion = pair
+        return row.verdict is False, opinion.kept, not opinion.unchecked, opinion.confidence
+
+    return sorted(listed, key=urgency)
 
 
 def list_rows(state: State) -> Iterator[list[str]]:
@@ -34,11 +42,12 @@ def list_rows(state: State) -> Iterator[list[str]]:
     holders = {row.path: row.id for row in state.table.rows}
     for row, opinion in ranked(state):
         path = row.path if holders[row.path] == row.id else f"{row.path} (an earlier file)"
-        suggested = row.label if opinion.kept else opinion.other
+        suggested = row.label if opinion.confidence >= KEEP else opinion.other
+        note = "unchecked" if opinion.unchecked else ""
         kept = "yes" if opinion.kept else "no"
         ruled = "no" if row.verdict is None else "yes"
         seen = [path, row.label, suggested, f"{opinion.confidence:.6f}", kept]
-        yield [*seen, row.id, row.group, row.split, ruled, row.label, kept]
+        yield [*seen, row.id, row.group, row.split, ruled, note, row.label, kept]
 
 
 def report_files(work: Path) -> list[Path]:
@@ -49,7 +58,15 @@ def draw_sheets(state: State) -> dict[str, int]:
     """Every rejected label, and the least believed of the kept. Gives the counts."""
     listed = [pair for pair in ranked(state) if pair[0].verdict is not False]
     rejected = sum(not opinion.kept for _, opinion in listed)
-    shown = [*enumerate(listed[: max(rejected + sheets.NEAR_CUT, sheets.TILES // 2)], 2)]
+    unchecked = sum(opinion.unchecked for _, opinion in listed)
+    shown = [
+        *enumerate(
+            listed[
+                : max(rejected + min(unchecked, sheets.TILES) + sheets.NEAR_CUT, sheets.TILES // 2)
+            ],
+            2,
+        )
+    ]
     starts = range(0, len(shown), sheets.TILES)
     for number, start in enumerate(starts, 1):
         tiles = []
@@ -63,7 +80,14 @@ def draw_sheets(state: State) -> dict[str, int]:
         f"\n{rejected} of {len(listed)} labels are rejected.",
         f"See {LIST} and suspects.png{more} in {state.work}",
     )
-    return {"labels": len(listed), "rejected": rejected}
+    if unchecked:
+        print(f"{unchecked} more are kept unchecked, and come next in the list.")
+    wrong = round(sum(1 - opinion.confidence for _, opinion in listed if not opinion.unchecked))
+    if state.model["head"].get("overlap"):
+        print("The classes overlap, so there is no estimate of how many labels are wrong.")
+    else:
+        print(f"About {wrong} wrong label(s) remain among those that nobody has ruled on.")
+    return {"labels": len(listed), "rejected": rejected, "wrong": wrong}
 
 
 def score(state: State, split: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 run.json         the settings and the classes' names
 table.json       the table, the way back from its last change, and the check's opinions
 features.npy     in the table's order
+near.npy         each image's possible copies, which take long to find in a large set
 images/          each image at the run's size, named by its checksum
 task1/model.pt   the network and the head, which are all that a prediction needs
 """
@@ -30,6 +31,7 @@ class Opinion(NamedTuple):
     kept: bool
     other: str  # the likeliest class but its label
     predicted: str  # for a held-out image that could be scored
+    unchecked: bool = False  # its class is too small to judge, so it is kept
 
 
 @dataclass
@@ -42,6 +44,7 @@ class State:
     opinions: dict[str, Opinion] = field(default_factory=dict)  # by id, as are the features
     features: dict[str, Tensor] = field(default_factory=dict)
     saved: list[str] = field(default_factory=list)  # the ids of the rows of features.npy
+    near: Tensor | None = None  # their possible copies, as methods/copies.py finds them
     unsaved: dict[str, Callable[[], np.ndarray]] = field(default_factory=dict)  # pixels by checksum
 
     def has_picture(self, row: Row) -> bool:
@@ -85,6 +88,8 @@ def load(work: Path, info: dict[str, Any]) -> State:
     if (work / "features.npy").exists():
         state.features = dict(zip(saved, storage.load(work / "features.npy"), strict=True))
         state.saved = saved
+        if (work / "near.npy").exists():
+            state.near = storage.load(work / "near.npy")
     elif not all(
         state.has_picture(row) for row in state.table.rows if row.trains and not row.summed
     ):
@@ -101,6 +106,8 @@ def save(state: State, drafts: Path) -> None:
     ids = [row.id for row in featured]
     if ids != state.saved or not ids:
         storage.save(drafts / "features.npy", state.stacked(featured))
+    if state.near is not None:
+        storage.save(drafts / "near.npy", state.near)
     for checksum in state.unsaved.keys() & {row.checksum for row in state.table.rows}:
         image = state.unsaved[checksum]()
         with storage.writing(path := drafts / picture_name(checksum)):

@@ -6,7 +6,7 @@ from folders.files import class_key
 from support import datasets, ledger, options
 from support.dataset import MAX_CLASSES, Dataset
 from support.errors import Refusal
-from support.intake import Intake
+from support.intake import Intake, take
 from support.workdir import Run
 
 
@@ -101,4 +101,4 @@ def read_dataset(run: Run) -> Intake:
         entry = add_task(run, tasks[0], data)
     first = len(run.seen(tasks[0] - 1))
     data.labels = {split: first + labels for split, labels in data.labels.items()}
-    return Intake(data, tasks, entry)
+    return take(data, tasks, entry)

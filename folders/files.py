@@ -20,6 +20,7 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}
+UNLABELLED = {"no_label", "no label", "unlabeled", "unlabelled"}  # folders that are no class
 NUMBER = r"-?[0-9]+(\.[0-9]+)?"
 
 Parts = tuple[str, ...]  # of a file's path below the dataset's folder
@@ -111,23 +112,19 @@ def spellings(
 ) -> dict[str, str]:
     """Each name's class, spelt as a known one or else as it first was.
 
-    Among the cells of a table, equal numbers are one class too: a spreadsheet saves 01 as 1.
+    Among the cells of a table, 1, 01 and 1.0 are one class too. So are 1.1 and a known 1.10, since
+    a spreadsheet saves one as the other.
     """
-    classes: dict[str | Decimal, str] = {}
-
-    def keys(name: str) -> list[str | Decimal]:
-        key = class_key(name)
-        return [key, Decimal(key)] if cells and re.fullmatch(NUMBER, key) else [key]
-
-    for name in known:
-        for key in keys(name):
-            classes.setdefault(key, name)
+    classes = {class_key(name): name for name in known}
+    numbers = {Decimal(key): name for key, name in classes.items() if re.fullmatch(NUMBER, key)}
     spelt = {}
     for name in dict.fromkeys(names):
-        same = [classes[key] for key in keys(name) if key in classes]
-        spelt[name] = same[0] if same else unicodedata.normalize("NFC", name).strip()
-        for key in keys(name):
-            classes.setdefault(key, spelt[name])
+        key, own = class_key(name), unicodedata.normalize("NFC", name).strip()
+        if cells and key not in classes and re.fullmatch(NUMBER, key):
+            own = numbers.get(Decimal(key), own)
+            if float(key).is_integer():
+                numbers[Decimal(key)] = own
+        spelt[name] = classes.setdefault(key, own)
     return spelt
 
 
@@ -178,14 +175,27 @@ def find_layout(root: Path, files: list[Parts]) -> tuple[int | None, int]:
     return None, 0
 
 
+def without_masks(root: Path, images: list[Path]) -> list[Path]:
+    """A folder called masks beside one called images holds outlines, and no examples."""
+    names = {path.relative_to(root).parent for path in images}
+    folders = {Path(str(folder).lower()) for name in names for folder in [name, *name.parents]}
+    masks = {f for f in folders if f.name in ("mask", "masks") and f.with_name("images") in folders}
+    if not masks:
+        return images
+    skipped = {p for p in images if masks & {*Path(str(p.relative_to(root)).lower()).parents}}
+    note_skipped(sorted(skipped), "that are masks")
+    return [path for path in images if path not in skipped]
+
+
 def find_entries(root: Path) -> list[Entry]:
     """The images of <class>/, <split>/<class>/ or <class>/<split>/."""
-    images = {path: path.relative_to(root).parts for path in find_images(root)}
+    images = {path: path.relative_to(root).parts for path in without_masks(root, find_images(root))}
     split_at, class_at = find_layout(root, list(images.values()))
     found, loose = [], []
     for path, parts in images.items():
         deep_enough = len(parts) > max(split_at or 0, class_at) + 1
-        if deep_enough and (split_at is None or split_of(parts[split_at])):
+        in_split = deep_enough and (split_at is None or split_of(parts[split_at]))
+        if in_split and class_key(parts[class_at]) not in UNLABELLED:
             name = os.fsencode(parts[class_at]).decode(errors="replace")
             found.append(Entry(path, name, None if split_at is None else split_of(parts[split_at])))
         else:
@@ -195,5 +205,12 @@ def find_entries(root: Path) -> list[Entry]:
             f"{root} has no class folders to train on: arrange the images as "
             "DIR/<class>/* or DIR/train/<class>/*"
         )
-    note_skipped(loose, "outside any class folder")
+    for split in "val", "test":
+        names = {class_key(entry.name) for entry in found if entry.split == split}
+        if names == {"images"}:
+            raise OSError(
+                f"the {split} images of {root} are not sorted into classes: put each in its "
+                "class's folder, or move them out"
+            )
+    note_skipped(loose, "outside any class folder, or unlabelled")
     return found

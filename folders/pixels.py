@@ -13,7 +13,9 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
+import imagecodecs
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
@@ -29,8 +31,9 @@ ONE_AT_A_TIME = threading.Lock()
 
 GREY = np.array([[0.299], [0.587], [0.114]], np.float32)  # as Pillow weighs red, green and blue
 
-Image.MAX_IMAGE_PIXELS = None  # we check MAX_PIXELS instead, and name the file
-PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # room for a scanner's colour profile
+SAMPLE_FORMAT = 339  # TIFF's tag, which is 1 for unsigned integers
+PROFILE = 2**26  # bytes of a PNG's text chunk: room for a scanner's colour profile
+TOO_LARGE = f"over {MAX_PIXELS:,} pixels, so it must be shrunk or tiled"
 
 
 class Picture(NamedTuple):
@@ -45,35 +48,40 @@ class Picture(NamedTuple):
 
 
 def deep_values(file: Any, path: Path) -> np.ndarray | None:
-    """A deep image's values as (H, W, C), not yet upright. None for any other image."""
-    if file is None or (file.format == "TIFF" and max(file.tag_v2.get(258, [1])) > 8):
-        return tiff_values(file, path)
+    """A deep image's values as (H, W, 1 or 3), not yet upright. None for any other image."""
+    if file is None or (file.format == "TIFF" and not is_plain_tiff(file.tag_v2)):
+        return tiff_values(path)
     if file.mode[0] in "IF":
         return np.asarray(file)[..., None]
     if file.format == "PNG" and ";16" in file.tile[0][3]:  # Pillow would keep the upper 8 bits
-        from torchvision.io import decode_image  # slow to import
-
-        return np.asarray(decode_image(str(path)).permute(1, 2, 0))
+        values = np.asarray(imagecodecs.png_decode(path.read_bytes()))
+        return values[..., : 3 if values.shape[2] > 2 else 1]  # less any alpha
     return None
 
 
-def tiff_values(file: Any, path: Path) -> np.ndarray:
-    """Pillow misreads many deep TIFFs, so it gets only those that tifffile has no codec for."""
+def is_plain_tiff(tags: Any) -> bool:
+    """Whether it holds unsigned bytes, in the usual channels. Pillow misreads many others."""
+    bits, kinds = tags.get(ExifTags.Base.BitsPerSample, [1]), tags.get(SAMPLE_FORMAT, [1])
+    unspecified = 0 in tags.get(ExifTags.Base.ExtraSamples, [])
+    return bool(max(bits) <= 8 and max(kinds) == 1 and not unspecified)
+
+
+def tiff_values(path: Path) -> np.ndarray:
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
-        readable = page.compression in tifffile.TIFF.DECOMPRESSORS
-        if (readable and page.predictor in tifffile.TIFF.UNPREDICTORS) or file is None:
-            values = page.asarray(squeeze=False)[:, 0]  # (planes, H, W, samples): one of them is 1
-            values = values.transpose(1, 2, 0, 3).reshape(*values.shape[1:3], -1)
-        else:
-            file.getexif().pop(ExifTags.Base.Orientation, None)  # or Pillow would turn it
-            values = np.atleast_3d(np.asarray(file))
-            values = values * np.uint16(257) if values.dtype == np.uint8 else values
-        if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
-            values = (1 if values.dtype.kind == "f" else 2**page.bitspersample - 1) - values
-        if page.photometric == tifffile.PHOTOMETRIC.SEPARATED:
-            raise ValueError("CMYK of over 8 bits, which must be saved as RGB")
-    return values
+        values = page.asarray(squeeze=False)[:, 0]  # (planes, H, W, samples): one of them is 1
+        values = values.transpose(1, 2, 0, 3).reshape(*values.shape[1:3], -1)
+    if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
+        values = (1 if values.dtype.kind == "f" else 2**page.bitspersample - 1) - values
+    if page.photometric == tifffile.PHOTOMETRIC.SEPARATED:
+        raise ValueError("CMYK of over 8 bits, which must be saved as RGB")
+    alphas = sum(kind != tifffile.EXTRASAMPLE.UNSPECIFIED for kind in page.extrasamples)
+    channels = 3 if page.photometric == tifffile.PHOTOMETRIC.RGB else values.shape[2] - alphas
+    if channels > 3:
+        raise ValueError(f"{channels} channels, of which up to three must be saved")
+    if channels == 2:  # red and green, as a microscope's software shows them
+        return np.dstack([values[..., :2], np.zeros_like(values[..., 0])])
+    return values[..., :channels]
 
 
 def square(image: Image.Image, orientation: Any, size: int) -> Image.Image:
@@ -122,7 +130,7 @@ def decode(path: Path, size: int, channels: int) -> Picture:
                 page, pages = tiff.pages.first, len(tiff.pages)
                 native, orientation = (page.imagewidth, page.imagelength), page.tags.valueof(274)
         if native[0] * native[1] > MAX_PIXELS:
-            raise ValueError(f"over {MAX_PIXELS:,} pixels, so it must be shrunk or tiled")
+            raise ValueError(TOO_LARGE)
 
         with ONE_AT_A_TIME if native[0] * native[1] > LARGE else nullcontext():
             if (values := deep_values(file, path)) is None:
@@ -130,7 +138,6 @@ def decode(path: Path, size: int, channels: int) -> Picture:
                 return Picture(plain_pixels(file, size, channels), None, True, native, pages)
             if file is not None and not is_tiff:
                 orientation = file.getexif().get(ExifTags.Base.Orientation)
-            values = values[..., : 3 if values.shape[2] > 2 else 1]  # less any alpha
             pixels = deep_pixels(values, orientation, size, channels)
             return Picture(pixels, limits_of(values), values.dtype.kind != "f", native, pages)
 
@@ -140,6 +147,8 @@ def decode_or_blame(path: Path, size: int, channels: int) -> Picture | str:
         return decode(path, size, channels)
     except UnidentifiedImageError:
         return f"not {', '.join(FORMATS)}" if path.stat().st_size else "empty"
+    except Image.DecompressionBombError:
+        return TOO_LARGE
     except MemoryError:
         raise
     except Exception as error:  # each decoder has its own ways to fail
@@ -151,10 +160,19 @@ def decode_or_blame(path: Path, size: int, channels: int) -> Picture | str:
 
 def decode_each(paths: Sequence[Path], size: int, channels: int) -> Iterator[Picture]:
     """Raises at the end, so that every file that cannot be read is named at once."""
+    if len(paths) > 1 and not any(map(os.path.lexists, paths)):
+        raise OSError(
+            f"none of the {len(paths)} files was found, such as {paths[0]}: a table's paths must "
+            "be absolute, or lead from its own folder"
+        )
     failed, paged = dict[str, list[str]](), []
     work = partial(decode_or_blame, size=size, channels=channels)
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # on odd tags
+    with (
+        mock.patch.object(PngImagePlugin, "MAX_TEXT_CHUNK", PROFILE),  # only while we read
+        warnings.catch_warnings(),
+        ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads,
+    ):
+        warnings.simplefilter("ignore")  # on odd tags, and on sizes that MAX_PIXELS judges
         parts = (threads.map(work, paths[n : n + 256]) for n in range(0, len(paths), 256))
         bar = tqdm(chain.from_iterable(parts), "reading", len(paths), leave=False, disable=None)
         for path, picture in zip(paths, bar, strict=True):

@@ -1,70 +1,32 @@
-"""A label table, as a spreadsheet saves it: path and label, and perhaps group, split and kept."""
+"""A label table, as a spreadsheet saves it or a dataset publishes it, as entries."""
 
-import codecs
-import csv
-import io
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
+from folders import files
+from folders.cells import Row, read_rows
 from folders.files import Entry, Issued, class_key, split_of
 from support.errors import Refusal
 
 SUFFIXES = {".csv", ".tsv", ".txt"}
-SEPARATORS = ",;\t|"
-HEADER_WITHIN = 50  # rows from the top
 MISSING = {"NA", "N/A", "#N/A", "NaN", "nan"}  # how R, Excel and pandas write an empty cell
 WORDS = dict.fromkeys(["yes", "y", "true", "1", "1.0", "keep"], "yes") | {"remove": "remove"}
 WORDS |= dict.fromkeys(["no", "n", "false", "0", "0.0", "drop"], "no") | {"": ""}
 
 
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # Excel's "Unicode text"
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Refusal(f"line {line} of {path} is not UTF-8: save it as CSV UTF-8") from None
-
-
-def read_rows(path: Path, needed: list[str]) -> list[tuple[int, dict[str, str]]]:
-    """Each row below the header that is not empty, with its line number."""
-    text, found = read_text(path), list[str]()
-    for separator in sorted(SEPARATORS, key=text.count, reverse=True):
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
-        )
-        try:
-            for _, cells in zip(range(HEADER_WITHIN), reader, strict=False):
-                header = [cell.strip().lower() for cell in cells]
-                found = max(found, list(filter(None, header)), key=len)
-                if set(needed) <= set(header):
-                    break
-            else:
-                continue
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error as error:
-            raise Refusal(f"line {reader.line_num} of {path} ({error}): check its quotes") from None
-        if long := [line for line, cells in rows if any(cells[len(header) :])]:
-            raise Refusal(
-                f"line {long[0]} of {path} has more cells than the header: quote its text"
-            )
-        if twice := [n for n in ["path", "label", "group", "split", "kept"] if header.count(n) > 1]:
-            raise Refusal(f"{path} has two columns called {twice[0]}: rename one")
-        return [
-            (line, dict(zip(header, cells, strict=False))) for line, cells in rows if any(cells)
-        ]
-    raise Refusal(
-        f"{path} needs the column(s) {' and '.join(needed)}, and has "
-        f"{', '.join(found[:12]) or 'none'}: name them so in its header"
-    )
+def is_table(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in SUFFIXES
 
 
 def as_typed(cell: str) -> str:
     """Less the ' that we put before a name that would be taken for a formula."""
     return re.sub("^'(?=[=+@-])", "", cell)
+
+
+# ---- Paths ----
 
 
 def locate(cell: str, folder: Path) -> Path:
@@ -74,31 +36,101 @@ def locate(cell: str, folder: Path) -> Path:
     return Path(os.path.abspath(path))
 
 
-def is_table(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() in SUFFIXES
+def locate_all(cells: list[str], table: Path) -> list[Path]:
+    """If no file is where its cell says, they may lie deeper, or the cells may lack the suffix."""
+    paths = [locate(cell, table.parent) for cell in cells]
+    if any(map(os.path.isabs, cells)) or any(map(os.path.isfile, paths)):
+        return paths
+    endings = defaultdict[Path, list[Path]](list)
+    for image in files.without_masks(
+        table.parent, [*filter(files.is_image, files.walk(table.parent))]
+    ):
+        parts = image.relative_to(table.parent).parts
+        for ending in (table.parent.joinpath(*parts[start:]) for start in range(len(parts))):
+            endings[ending].append(image)
+            endings[ending.with_suffix("")].append(image)
+    for path in paths:
+        if len(found := endings[path]) > 1:
+            raise Refusal(
+                f"{path.name} in {table} could be {found[0]} or {found[1]}: give its path"
+            )
+    if endings[paths[0]]:
+        print(
+            f"note: the files of {table} are found by their names, such as {endings[paths[0]][0]}"
+        )
+    return [(endings[path] or [path])[0] for path in paths]
 
 
 def read_paths(path: Path) -> list[Path]:
     """The images that a table lists, with labels or without."""
-    cells = [row["path"] for _, row in read_rows(path, ["path"]) if row.get("path")]
-    if not cells:
+    rows, _ = read_rows(path, ["path"])
+    if not (cells := [row["path"] for _, row in rows if row.get("path")]):
         raise Refusal(f"{path} has no row with a path: add some")
-    return [locate(cell, path.parent) for cell in cells]
+    return locate_all(cells, path)
 
 
-def word(row: dict[str, str], column: str, where: str) -> str:
+# ---- Labels ----
+
+
+def label_from_marks(rows: list[Row], titles: dict[str, str], path: Path) -> None:
+    """With no label column, each class may have a column of 0 and 1."""
+    others = [name for name in titles if name not in ("path", "group", "split", "kept", "")]
+    classes = [n for n in others if all(row.get(n) in ("0", "1", "0.0", "1.0") for row in rows)]
+    if len(classes) < 2:
+        raise Refusal(
+            f"{path} needs a column label, and has {', '.join([*titles.values()][:12])}: name it "
+            "so in its header"
+        )
+    print(
+        f"note: the label is taken from the columns {', '.join(map(titles.__getitem__, classes))}"
+    )
+    for row in rows:
+        row["label"] = "|".join(titles[name] for name in classes if float(row[name]))
+
+
+def clear_unlabelled(rows: list[Row], classes: Collection[str]) -> None:
+    """NA and -1 stand for no label, unless a class is called so, as in a set of -1 and 1."""
+    labels = {as_typed(row.get("label", "")) for row in rows}
+    minus = {"-1", "-1.0"}
+    empty = MISSING if labels <= {*minus, "1", "1.0", "+1", ""} else MISSING | minus
+    empty = empty - {*classes, *(as_typed(row.get("issued_label", "")) for row in rows)}
+    for row in rows:
+        row |= {
+            column: ""
+            for column in ("path", "group", "split", "kept")
+            if row.get(column) in MISSING
+        }
+        if as_typed(row.get("label", "")) in empty:
+            row["label"] = ""
+
+
+def check_one_label_each(entries: list[Entry], classes: Collection[str], path: Path) -> None:
+    names = {entry.name for entry in entries if not entry.from_list}
+    for name in sorted(names - {*classes}):
+        parts = {part.strip() for part in re.split("[,;]", name)}
+        if "|" in name or (len(parts) > 1 and parts <= names):
+            raise Refusal(
+                f"{path} gives an image several labels, {name!r}: keep the rows that have one, or "
+                "make each combination a class under a name of its own"
+            )
+
+
+# ---- Entries ----
+
+
+def word(row: Row, column: str, where: str) -> str:
     if (cell := row.get(column, "").lower()) not in WORDS:
         raise Refusal(f"{where} has {row[column]!r} under {column}: write yes, no or remove")
     return WORDS[cell]
 
 
-def read_entry(row: dict[str, str], folder: Path, where: str) -> Entry:
+def read_entry(row: Row, path: Path, where: str) -> Entry:
     label, split = as_typed(row.get("label", "")), row.get("split", "")
     if "\n" in row["path"] + label:
         raise Refusal(f"{where} ends a cell of several lines: check the quotes above it")
     if split and not split_of(split):
         raise Refusal(f"{where} has the split {split!r}: write train, val or test")
-    entry = Entry(locate(row["path"], folder), label, split_of(split))
+    entry = Entry(path, label, split_of(split))
     entry.group = class_key(as_typed(row.get("group", "")))
     entry.kept = word(row, "kept", where)
     entry.from_list = "kept" in row and bool({"suggested", "confidence"} & row.keys())
@@ -113,23 +145,26 @@ def read_entry(row: dict[str, str], folder: Path, where: str) -> Entry:
 
 
 def read_table(path: Path, classes: Collection[str] = ()) -> list[Entry]:
-    """A cell such as NA is empty, unless one of these classes is called so."""
-    entries, blank = dict[Path | str, Entry](), 0
-    for line, cells in read_rows(path, ["path", "label"]):
-        row = {column: "" if cell in MISSING else cell for column, cell in cells.items()}
-        for column in {"label", "issued_label"} & cells.keys():
-            if cells[column] in classes or cells[column] == cells.get("issued_label"):
-                row[column] = cells[column]
+    """classes are those that the run already has."""
+    rows, titles = read_rows(path, ["path", "label", "group"])
+    if "label" not in titles:
+        label_from_marks([row for _, row in rows], titles, path)
+    clear_unlabelled([row for _, row in rows], classes)
+    listed = [(line, row) for line, row in rows if row.get("path")]
+    paths = locate_all([row["path"] for _, row in listed], path) if listed else []
+
+    entries, read = dict[Path | str, Entry](), 0
+    for (line, row), image in zip(listed, paths, strict=True):
         where = f"line {line} of {path}"
-        entry = read_entry(row, path.parent, where) if row.get("path") else None
-        if not entry or not (entry.name or entry.kept == "remove"):
-            blank += 1
-            continue
-        first = entries.setdefault(entry.issued.id if entry.issued else entry.path, entry)
-        if (class_key(first.name), first.split) != (class_key(entry.name), entry.split):
-            raise Refusal(f"{where} gives {entry.path} a second label or split: keep one row of it")
+        entry = read_entry(row, image, where)
+        if entry.name or entry.kept == "remove":
+            read += 1
+            first = entries.setdefault(entry.issued.id if entry.issued else image, entry)
+            if (class_key(first.name), first.split) != (class_key(entry.name), entry.split):
+                raise Refusal(f"{where} gives {image} a second label or split: keep one row of it")
     if not entries:
         raise Refusal(f"{path} has no row with both a path and a label: add some")
-    if blank:
-        print(f"note: skipped {blank} row(s) of {path} with no path or no label")
+    check_one_label_each([*entries.values()], classes, path)
+    if read < len(rows):
+        print(f"note: skipped {len(rows) - read} row(s) of {path} with no path or no label")
     return list(entries.values())

@@ -16,13 +16,12 @@ from torch import Tensor
 
 import common
 from folders import review
-from methods import label_check
+from methods import label_check, ridge
 from methods.backbones import Extractor, Network, as_network
-from methods.label_check import KEEP, Sums
+from methods.label_check import KEEP, KEPT, LEFT_OUT, OPEN, Labels
 from support import storage
 from support.workdir import Run
 
-OPEN, KEPT, DROPPED = 0, 1, 2  # a person's verdict on a label
 TASK = 2**32  # an image's id is its task times this, plus its row
 
 Bank = dict[str, Any]  # features.pt. Its labels are positions among the classes seen
@@ -41,17 +40,18 @@ def features_of(run: Run, network: Network, task: int, name: str) -> Tensor:
 
 def judge(bank: Bank, classes: int, check: bool) -> Bank:
     """The bank with a new head, and each image's confidence."""
-    features, labels, used = bank["features"], bank["labels"], bank["verdicts"] != DROPPED
-    width = len(bank["xx"]) - 1 if len(bank["xx"]) else features.shape[1]
-    earlier = label_check.no_sums(width, classes)
+    labels, verdicts = bank["labels"], bank["verdicts"]
+    earlier = ridge.no_sums(bank["features"].shape[1], classes)
     if len(bank["xx"]):
-        earlier = Sums(bank["xx"], bank["xy"]).plus(earlier)
-    features, certain = features.view(len(labels), width), (bank["verdicts"] == KEPT) | (not check)
-    chosen = features if used.all() else features[used]
-    beliefs = torch.empty(len(labels), classes)
-    beliefs[used], head = label_check.check_labels(chosen, labels[used], certain[used], earlier)
-    beliefs[~used] = label_check.probabilities(head, features[~used])
-    confidence = common.of_label(beliefs, labels) * used
+        earlier.xx.copy_(bank["xx"])
+        earlier.xy[:, : bank["xy"].shape[1]] = bank["xy"]
+    if not check:
+        verdicts = verdicts.clamp(min=KEPT)
+    beliefs, head = label_check.check_labels(
+        bank["features"], Labels(labels, labels, verdicts), earlier
+    )
+    kept = label_check.kept(beliefs, labels, head)  # also where a class is too small to check
+    confidence = common.of_label(beliefs, labels).clamp(min=KEEP * kept) * (verdicts != LEFT_OUT)
     return bank | {"head": head, "confidence": confidence}
 
 
@@ -62,7 +62,7 @@ def load_bank(run: Run, task: int) -> tuple[Bank, bool]:
         return bank, False
     clean, own = run.clean(task), (bank["ids"] // TASK == task).nonzero()[:, 0]
     edited = clean != (bank["confidence"][own] >= KEEP)
-    bank["verdicts"][own[edited]] = torch.where(clean[edited], KEPT, DROPPED)
+    bank["verdicts"][own[edited]] = torch.where(clean[edited], KEPT, LEFT_OUT)
     return bank, bool(edited.any())
 
 
@@ -118,7 +118,7 @@ def answer(checkpoint: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor]:
     head, (count, size, _, channels) = checkpoint["head"], images.shape
     extract = Extractor(checkpoint["network"], size, channels, images.device)
     features = extract(count, images.__getitem__)
-    return label_check.probabilities(head, features), label_check.unknown(head, features)
+    return label_check.probabilities(head, features), ridge.unknown(head, features)
 
 
 def stored_scores(

@@ -1,102 +1,41 @@
 """Check labels on fixed features, and fit a linear head to those that are believed.
 
-Ridge regression scores each image as if it had been left out. The images that it is surest of show
-how often each class gets each label, whatever the kind of noise. Bayes' rule then gives each
-image's beliefs about its true class, and the regression is fitted again to those.
+Ridge regression scores each image as if it and its copies had been left out. The images that it is
+surest of show how often each class gets each label, whatever the kind of noise. Bayes' rule then
+gives each image's beliefs about its true class, and the regression is fitted again to those.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import common
+from methods import copies, ridge
+from methods.ridge import Head, Ridge, Sums
+
 ROUNDS = 5
-STRENGTHS = 10 ** torch.arange(1, 5.1, 0.5)  # of the ridge, on standardised features
 SURE_SHARE = 0.5  # this much of a class's predictions, the surest, is taken to be truly of it
+POOLED = 20  # images that the noise of all the classes counts for, in each one's
 KEEP = 0.7  # a label that is believed less is rejected: a look costs less than a missed mistake
+CHECKABLE = 5  # a class with fewer images cannot be checked
 FEWEST = 10  # a class that would lose much, and keep fewer, was not learnt well enough to judge
 HEAVY = 0.3  # more noise than this must explain the labels better than hard classes do
-FAMILIAR = 0.98  # the share of the training images that are not called unknown
-CHUNK = 8192  # images made float64 at a time
-
-Head = dict[str, Any]
+BIAS_PULL = 0.05  # the precision of a Gaussian prior on a class's bias, for each of its images
+OPEN, KEPT, LEFT_OUT = 0, 1, 2  # a person's verdict on a label
 
 
-class Sums(NamedTuple):
-    """All that the regression needs of some images. X has a last column of ones."""
+class Labels(NamedTuple):
+    """Each is (N,)."""
 
-    xx: Tensor
-    xy: Tensor
+    now: Tensor
+    first: Tensor  # as they were given, before anyone corrected them
+    verdicts: Tensor
 
-    def plus(self, other: "Sums") -> "Sums":
-        """The other may have more classes."""
-        wider = F.pad(self.xy, (0, other.xy.shape[1] - self.xy.shape[1]))
-        return Sums(self.xx + other.xx, wider + other.xy)
-
-
-def no_sums(width: int, classes: int) -> Sums:
-    return sums_of(torch.empty(0, width), torch.empty(0, classes))
-
-
-def sums_of(features: Tensor, targets: Tensor, squares: bool = True) -> Sums:
-    width = features.shape[1] + 1
-    xx, xy = (torch.zeros(width, n, dtype=torch.float64) for n in (width, targets.shape[1]))
-    for x, y in zip(features.split(CHUNK), targets.split(CHUNK), strict=True):
-        x = F.pad(x.double(), (0, 1), value=1)
-        xy.addmm_(x.T, y.double())
-        if squares:
-            xx.addmm_(x.T, x)
-    return Sums(xx, xy)
-
-
-class Ridge:
-    """Ridge regression on these features, and on earlier images of which only sums are left."""
-
-    def __init__(self, features: Tensor, earlier: Sums) -> None:
-        self.features, self.earlier = features, earlier
-        self.xx = earlier.xx + sums_of(features, features[:, :0]).xx
-        self.count = float(self.xx[-1, -1])
-        self.mean = self.xx[-1, :-1] / self.count
-        scatter = self.xx[:-1, :-1] - self.count * self.mean.outer(self.mean)
-        variance = scatter.diag().clamp(min=0) / self.count
-        scale = (variance + 1e-3 * variance.mean() + 1e-12).rsqrt()  # a unit may be dead
-        values, vectors = torch.linalg.eigh(scatter * scale.outer(scale))
-        self.spread, self.basis = values.clamp(min=0).float(), scale[:, None] * vectors
-        self.turned = torch.empty(features.shape)
-        for part, x in zip(self.turned.split(CHUNK), features.split(CHUNK), strict=True):
-            part.copy_((x.float() - self.mean.float()) @ self.basis.float())
-        self.shrink = 1 / (self.spread[:, None] + STRENGTHS)
-        leverages = [part.square() @ self.shrink for part in self.turned.split(CHUNK)]
-        self.leverage = (torch.cat(leverages) + 1 / self.count).clamp(max=0.999)
-
-    def fit(self, targets: Tensor) -> tuple[Tensor, Head]:
-        """Each image's scores when it is left out, at the strength that makes them best."""
-        xy = self.earlier.plus(sums_of(self.features, targets, squares=False)).xy
-        moments = (self.basis.T @ (xy[:-1] - self.mean.outer(xy[-1]))).float()
-        shares = (xy[-1] / self.count).float()
-
-        def left_out(k: int) -> Tensor:
-            fitted: Tensor = self.turned @ (self.shrink[:, k, None] * moments) + shares
-            return (fitted - self.leverage[:, k, None] * targets).div(1 - self.leverage[:, k, None])
-
-        best = min(
-            range(len(STRENGTHS)), key=lambda k: (left_out(k) - targets).square().sum().item()
-        )
-        weight = self.basis.float() @ (self.shrink[:, best, None] * moments)
-        head = {"mean": self.mean.float(), "weight": weight, "offset": shares}
-        return left_out(best), head | {"xx": self.xx, "xy": xy}
-
-    def familiarity(self) -> Head:
-        """The Mahalanobis distance within which nearly all the left-out training images lie."""
-        distances = (self.leverage[:, 0] - 1 / self.count) / (1 - self.leverage[:, 0])
-        reach = float(distances.quantile(FAMILIAR, interpolation="higher")) if len(distances) else 0
-        if self.earlier.xx[
-            -1, -1
-        ]:  # the earlier images' own distances are lost, but not their mean
-            typical = float(self.spread @ self.shrink[:, 0]) / self.count
-            reach = max(reach, 2 * typical / (1 - typical))
-        return {"whiten": self.basis.float() * self.shrink[:, 0].sqrt(), "reach": reach}
+    @staticmethod
+    def given(labels: Tensor) -> "Labels":
+        return Labels(labels, labels, torch.full_like(labels, OPEN))
 
 
 # ---- The noise ----
@@ -111,7 +50,10 @@ def transition_from_surest(scores: Tensor, given: Tensor) -> Tensor:
     for k in range(classes):
         ranked = order[predicted[order] == k]
         counts[k] += given[ranked[: int(SURE_SHARE * len(ranked))]].sum(0)
-    return F.normalize(counts, p=1)
+    # A class's few counts are rough, so they lean toward the rate of all the classes together.
+    stay = float(counts.trace() / counts.sum())
+    pooled = torch.full_like(counts, (1 - stay) / (classes - 1)).fill_diagonal_(stay)
+    return F.normalize(counts + POOLED * pooled, p=1)
 
 
 def calibrate(scores: Tensor, chances: Tensor, fit_bias: bool) -> tuple[float, Tensor]:
@@ -128,7 +70,9 @@ def calibrate(scores: Tensor, chances: Tensor, fit_bias: bool) -> tuple[float, T
         step = (((beliefs - p) * scores).sum() - (sharpness - 10) / 100) / (curvature + 0.01)
         sharpness += float(step.clamp(-sharpness / 2, sharpness / 2))
         if fit_bias:
-            bias = bias + ((beliefs.sum(0) + 1) / (p.sum(0) + 1)).log()
+            # Where classes are far apart, nothing else would hold the biases still.
+            sizes = p.sum(0) + 1
+            bias = bias + (beliefs - p).sum(0) / sizes - BIAS_PULL * bias
     return sharpness, bias
 
 
@@ -143,6 +87,11 @@ def classes_overlap(scores: Tensor, given: Tensor, transition: Tensor, fit_bias:
     """Whether what looks like heavy noise is explained about as well by no noise at all."""
     if transition.diag().mean() > 1 - HEAVY:
         return False
+    # Classes that overlap have images at every distance from the border between them.
+    best, second = scores.topk(2).values.T
+    near, far = (best - second).quantile(torch.tensor([0.25, 0.75]))
+    if near > far / 2:
+        return False
     gain = explain(scores, given @ transition.T, fit_bias)[1] - explain(scores, given, fit_bias)[1]
     return bool(gain < min(4 * given.shape[1], 0.05 * len(given)))
 
@@ -152,35 +101,91 @@ def log_chances(scores: Tensor) -> Tensor:
     return (F.softplus(scores, beta=10) + 0.01).log() / 5
 
 
+# ---- The check ----
+
+
+def first_of_each(features: Tensor, labels: Labels) -> Tensor:
+    """For each image, the first row that has just its features, labels and verdict."""
+    firsts: dict[tuple[int, ...], int] = {}
+    keys = zip(features.numpy(), *(column.tolist() for column in labels), strict=True)
+    rows = [firsts.setdefault((hash(x.tobytes()), *said), n) for n, (x, *said) in enumerate(keys)]
+    return torch.tensor(rows, dtype=torch.int64)
+
+
 def check_labels(
-    features: Tensor, labels: Tensor, certain: Tensor, earlier: Sums
+    features: Tensor, labels: Labels, earlier: Sums, near: Tensor | None = None
 ) -> tuple[Tensor, Head]:
-    """Each image's beliefs about its true class, and the head. Certain labels are believed."""
-    classes, ridge = earlier.xy.shape[1], Ridge(features, earlier)
-    given, fit_bias = F.one_hot(labels, classes).float(), not earlier.xx[-1, -1]
-    beliefs, overlap, unlearnt = given, None, torch.zeros(classes, dtype=torch.bool)
+    """Each image's beliefs about its true class, and the head. Exact copies count once.
+
+    near is copies.neighbours(features).possible, for a caller that already has it.
+    """
+    rows, places = first_of_each(features, labels).unique(return_inverse=True)
+    if len(rows) < len(features):
+        features, labels = features[rows], Labels(*(column[rows] for column in labels))
+        near = None if near is None else copies.among(near, rows)
+    if near is None:
+        near = copies.neighbours(features).possible
+    beliefs, head = check_distinct(features, labels, earlier, near)
+    return beliefs[places], head
+
+
+def check_distinct(
+    features: Tensor, labels: Labels, earlier: Sums, near: Tensor
+) -> tuple[Tensor, Head]:
+    classes, used = earlier.xy.shape[1], labels.verdicts != LEFT_OUT
+    rows = torch.nonzero(used)[:, 0]
+    regression = Ridge(
+        features if used.all() else features[rows], earlier, copies.among(near, rows)
+    )
+    fit_bias = not earlier.xx[-1, -1]
+
+    def fit(targets: Tensor) -> tuple[Tensor, Head]:
+        scores = torch.empty_like(targets)
+        scores[used], head = regression.fit(targets[used])
+        scores[~used] = ridge.scores(head, features[~used])
+        return scores, head
+
+    # A reviewer corrects the surest mistakes, which are the ones that show the noise. So the noise
+    # is estimated from the labels as first given, and the verdicts only teach the regression.
+    given, first = (F.one_hot(own, classes).float() for own in (labels.now, labels.first))
+    sizes = given[used].sum(0) + earlier.xy[-1]
+    targets, overlap, unlearnt = given, None, sizes < CHECKABLE
     for _ in range(ROUNDS):
-        scores, _ = ridge.fit(beliefs)
-        transition = transition_from_surest(scores, given)
+        scores, _ = fit(targets)
+        transition = transition_from_surest(scores, first)
         if overlap is None:
-            overlap = classes_overlap(scores, given, transition, fit_bias)
+            overlap = classes_overlap(scores, first, transition, fit_bias)
         if overlap:
             transition = torch.eye(classes).lerp(transition, 0.2)
-        chances = torch.where(certain[:, None], given, given @ transition.T)
-        beliefs, _ = explain(scores, chances, fit_bias)
-        believed = (given * (beliefs >= KEEP)).sum(0) + earlier.xy[-1]
-        unlearnt |= believed < (0.6 * given.sum(0)).clamp(max=FEWEST)
-        beliefs = torch.where(unlearnt[labels, None], given, beliefs)
+        beliefs, _ = explain(scores, first @ transition.T, fit_bias)
+        beliefs = torch.where((labels.verdicts == KEPT)[:, None], given, beliefs)
+        believed = (given * (beliefs >= KEEP))[used].sum(0) + earlier.xy[-1]
+        unlearnt |= believed < (0.6 * sizes).clamp(max=FEWEST)
+        targets = torch.where(unlearnt[labels.now, None], given, beliefs)
 
-    scores, head = ridge.fit(beliefs)
-    chances = torch.where((certain | unlearnt[labels])[:, None], given, given @ transition.T)
+    scores, head = fit(targets)
+    chances = torch.where(unlearnt[labels.now, None], given, first @ transition.T)
     sharpness, bias = calibrate(scores, chances, fit_bias)
     offset = (bias - bias.mean()) / sharpness
-    sharpness, _ = calibrate(log_chances(scores + offset), chances, fit_bias=False)
     head["offset"] += offset
-    head["empty"] = given.sum(0) + earlier.xy[-1] == 0  # a class can be, after corrections
-    head |= {"sharpness": sharpness, "transition": transition, "overlap": overlap}
-    return beliefs, head | ridge.familiarity() | {"unlearnt": unlearnt.nonzero()[:, 0].tolist()}
+    head["sharpness"], _ = calibrate(log_chances(scores + offset), chances, fit_bias=False)
+    head |= regression.sums(targets[used]) | regression.familiarity()
+
+    # A class is predicted as if it were at least as common as the middle one. Where classes
+    # overlap, that would cost the others too much.
+    if not overlap:
+        counts = head["xy"][-1].float().clamp(min=1)
+        head["offset"] += (counts.clamp(min=counts.median()) / counts).log() / sharpness
+    head |= {"empty": sizes == 0, "transition": transition, "overlap": overlap}
+    # A label that cannot be checked is kept, but its belief is what the other images make of it.
+    unchecked = unlearnt[labels.now] & (labels.verdicts != KEPT)
+    beliefs[unchecked] = (sharpness * (scores + offset))[unchecked].softmax(1)
+    return beliefs, head | {"unlearnt": torch.nonzero(unlearnt)[:, 0].tolist()}
+
+
+def kept(beliefs: Tensor, labels: Tensor, head: Head) -> Tensor:
+    unchecked = torch.isin(labels, labels.new_tensor(head["unlearnt"]))
+    return (common.of_label(beliefs, labels) >= KEEP) | unchecked
 
 
 def cautions(head: Head, names: list[str]) -> list[str]:
@@ -198,12 +203,6 @@ def cautions(head: Head, names: list[str]) -> list[str]:
 
 
 def probabilities(head: Head, features: Tensor) -> Tensor:
-    scores = (features.float() - head["mean"]) @ head["weight"] + head["offset"]
+    scores = ridge.scores(head, features)
     logits: Tensor = head["sharpness"] * log_chances(scores)
     return logits.masked_fill(head["empty"], -torch.inf).softmax(1)
-
-
-def unknown(head: Head, features: Tensor) -> Tensor:
-    """Which images are unlike anything learnt."""
-    distances = ((features.float() - head["mean"]) @ head["whiten"]).square().sum(1)
-    return torch.gt(distances, head["reach"])

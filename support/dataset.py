@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,9 @@ class Dataset:
     grouped: bool = False
 
     def provenance(self) -> dict[str, Any]:
+        """distinct: copies count once. A MedMNIST set stays as it was published."""
         keys = ["name", "md5", "official", "held_out", "native_size", "grouped"]
-        return {key: getattr(self, key) for key in keys}
+        return {key: getattr(self, key) for key in keys} | {"distinct": self.official is None}
 
 
 def check_classes(path: Path, count: int) -> None:
@@ -42,6 +43,25 @@ def check_classes(path: Path, count: int) -> None:
 
 def checksum(image: np.ndarray) -> str:
     return hashlib.blake2b(image.tobytes(), digest_size=6).hexdigest()
+
+
+def without_copies(data: Dataset) -> Dataset:
+    """Each training image once under each of its labels: a copy would vouch for a wrong one."""
+    images, labels = data.images("train"), data.labels["train"]
+    firsts: dict[tuple[str, int], int] = {}
+    for row, key in enumerate(zip(map(checksum, images), labels.tolist(), strict=True)):
+        firsts.setdefault(key, row)
+    if len(firsts) == len(labels):
+        return data
+    print(f"note: {len(labels) - len(firsts)} training image(s) are exact copies, and count once")
+    rows = np.array([*firsts.values()])
+    images = images[rows] if isinstance(images, np.ndarray) else images.subset(rows)
+    return replace(
+        data,
+        labels=data.labels | {"train": labels[rows]},
+        images=lambda split: images if split == "train" else data.images(split),
+        path=lambda row: data.path(rows[row]),
+    )
 
 
 def hold_out(checksums: Iterable[str], labels: np.ndarray) -> np.ndarray:

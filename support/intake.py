@@ -14,7 +14,7 @@ from PIL import Image
 from folders import predict, review
 from methods import FOR_OWN_IMAGES, METHODS, handedness
 from support import datasets, devices, ledger, lock, options, pretrained, storage
-from support.dataset import Dataset
+from support.dataset import Dataset, without_copies
 from support.errors import Refusal
 from support.workdir import CHUNK, Run, check_task
 
@@ -25,6 +25,10 @@ class Intake(NamedTuple):
     data: Dataset  # its labels are the run's class ids
     tasks: list[int]  # that it fills
     entry: dict[str, Any]  # of it in run.json
+
+
+def take(data: Dataset, tasks: list[int], entry: dict[str, Any]) -> Intake:
+    return Intake(without_copies(data) if entry.get("distinct") else data, tasks, entry)
 
 
 # ---- The dataset and the settings ----
@@ -137,7 +141,7 @@ def read_dataset(run: Run, cut: Cut) -> Intake:
             f"{run.work} holds a run with {'; '.join(changes[:3])}: choose another --work, "
             f"--append new classes{last}"
         )
-    return Intake(data, list(range(1, len(info["tasks"]) + 1)), run.info["dataset"])
+    return take(data, list(range(1, len(info["tasks"]) + 1)), run.info["dataset"])
 
 
 # ---- Writing ----

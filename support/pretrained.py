@@ -25,6 +25,8 @@ def load_weights(settings: dict[str, Any], channels: int) -> dict[str, Any]:
     """A method with a network of its own takes any timm model. The others need a ResNet18."""
     source, default = settings["pretrained"], METHODS[settings["method"]].pretrained
     local = Path(source).exists() or Path(source).suffix in (".pth", ".pt", ".safetensors", ".bin")
+    if not local:
+        print(f"fetching {source} from Hugging Face, unless it is cached", flush=True)
     logging.disable(logging.WARNING)  # the hub's client would print two lines for each retry
     try:
         if default and not local:

@@ -336,6 +336,47 @@ def test_every_rejected_label_has_a_picture_and_excel_can_read_the_names(lab, mo
     assert (lab.work / "suspects.csv").read_bytes().startswith(b"\xef\xbb\xbfpath,")
 
 
+def test_a_misspelt_class_is_shown_as_unchecked_right_after_the_rejected(lab, capsys):
+    os.renames(lab.data / "train/c/right0.png", lab.data / "train/cc/right0.png")
+    run_all(lab.data, 0, *FROZEN, "--work", lab.work, "--overwrite")
+    row = table(lab.work / "suspects.csv")[4]
+    assert [row[name] for name in ["label", "suggested", "note"]] == ["cc", "c", "unchecked"]
+    assert float(row["confidence"]) < 0.1 and "About 4 wrong" in capsys.readouterr().out
+
+
+def test_near_copies_are_counted_and_stay_on_one_side(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(backbones.Extractor, "batch", lambda _, x: x.flatten(1))
+    rng = np.random.default_rng(0)
+    for n, image in enumerate(rng.integers(20, 200, (150, 8, 8, 3)).astype("u1")):
+        for month, change in ("january", 0), ("january", 1), ("february", 2):
+            path = tmp_path / month / "ab"[n % 2] / f"{n}-{change}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image + change * rng.integers(9, size=image.shape, dtype="u1")).save(
+                path
+            )
+    run_all(tmp_path / "january", 0, *FROZEN, "--work", tmp_path / "run")
+    assert "about 150 are near copies" in capsys.readouterr().out
+    run_all(tmp_path / "february", 0, "--work", tmp_path / "run", "--append")
+    rows = table(tmp_path / "run/suspects.csv")
+    sides = {(Path(row["path"]).name.partition("-")[0], row["split"]) for row in rows}
+    assert len(sides) == 150 and 5 < sum(split == "test" for _, split in sides) < 30
+
+
+@pytest.mark.parametrize("name", ["pit_ti_224", "coat_lite_tiny", "crossvit_tiny_240", "test_vit"])
+def test_timm_models_of_other_builds_give_features(name, monkeypatch):
+    monkeypatch.undo()
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, _, **more: create(name, False, **more))
+    network = backbones.describe(name, 96)
+    images = torch.randint(256, (2, 96, 96, 3), dtype=torch.uint8)
+    features = backbones.Extractor(network, 96, 3, images.device)(2, images.__getitem__)
+    assert features.ndim == 2 and features.isfinite().all()
+    if name == "test_vit":  # its middle blocks come after what a run without them has
+        del network["middle"]
+        last = backbones.Extractor(network, 96, 3, images.device)(2, images.__getitem__)
+        assert torch.equal(features.chunk(2, dim=1)[0], last)
+
+
 def test_corrections_add_next_to_nothing(lab):
     def size():
         return sum(map(len, files(lab.work).values()))

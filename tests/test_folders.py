@@ -115,6 +115,9 @@ def lzw(path, values, tags):
         lambda p: tifffile.imwrite(p, RAMP.astype("i2") - 1024),
         lambda p: tifffile.imwrite(p, np.where(RAMP == 4095, 65535, RAMP)),
         lambda p: tifffile.imwrite(p, np.rot90(RAMP), extratags=[(274, 3, 1, 6)]),
+        lambda p: tifffile.imwrite(p, (GREY.astype("i2") - 128).astype("i1")),
+        lambda p: tifffile.imwrite(p, RAMP, compression="zstd"),
+        lambda p: tifffile.imwrite(p, np.dstack([RAMP] * 3), photometric="rgb", compression="lzw"),
         lambda p: lzw(p, RAMP, {}),
         lambda p: lzw(p, np.rot90(RAMP), {274: 6}),
         lambda p: png_16(p, np.dstack([RAMP] * 3)),
@@ -124,6 +127,28 @@ def lzw(path, values, tags):
 def test_deep_images_run_from_black_to_white(tmp_path, save):
     save(tmp_path / "a.tif")
     assert abs(read(tmp_path / "a.tif")[0] - GREY[..., None]).max() <= 2
+
+
+@pytest.mark.parametrize("kind", ["u1", "u2"])
+def test_a_second_channel_is_kept_and_a_fourth_is_refused(tmp_path, kind):
+    def save(*channels):
+        values = np.dstack(channels).astype(kind)
+        tifffile.imwrite(
+            tmp_path / "a.tif", values, photometric="minisblack", planarconfig="contig"
+        )
+        return tmp_path / "a.tif"
+
+    expected = np.dstack([GREY, GREY.T, 0 * GREY])
+    assert abs(read(save(GREY, GREY.T))[0] - expected).max() <= 2
+    with pytest.raises(OSError, match="4 channels"):
+        read(save(*[GREY] * 4))
+
+
+def test_masks_and_unlabelled_images_are_no_examples(tmp_path, capsys):
+    put(tmp_path, "a/Images/1.png", "a/masks/1.png", "mask/images/1.png", "mask/masks/1.png")
+    put(tmp_path, "no_label/1.png")
+    assert layout(tmp_path) == {"train": {"a": 1, "mask": 1}}
+    assert re.search("2 file.* masks.*\n.*no_label", capsys.readouterr().out)
 
 
 def test_odd_exif_tags_do_not_matter(tmp_path):
@@ -210,6 +235,7 @@ def test_train_can_be_a_class(tmp_path):
         (["train/a/1.png", "train/b/1.png", "unsorted/1.png"], "a split or a class"),
         (["a/1.png", "b/1.png", "test/a/1.png", "test/b/1.png"], "a split or a class"),
         (["x/a/1.png", "x/b/1.png", "y/a/1.png", "y/B/1.png"], "either level could be"),
+        (["train/a/1.png", "val/images/1.png"], "not sorted into classes"),
         (["train/a/1.png", "test/b/1.png"], "'b' has no training image"),
     ],
 )

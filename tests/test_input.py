@@ -103,6 +103,16 @@ def test_arrays_with_no_test_split_get_one():
     assert np.bincount(data.labels["test"]).min() > 1
 
 
+def test_exact_copies_count_once_in_an_experiment(capsys):
+    arrays = toy_arrays()
+    twice = {name: a.repeat(2, axis=0) if "train" in name else a for name, a in arrays.items()}
+    np.savez("twice.npz", **twice)
+    stage(1, "twice.npz", 0, *QUICK, "--tasks", 4, "--work", "run")
+    assert "320 training image(s) are exact copies" in capsys.readouterr().out
+    assert np.array_equal(np.load("run/task1/images.npy"), arrays["train_images"])
+    assert json.loads(Path("run/task1/paths.json").read_text())[1] == "train_images[2]"
+
+
 def test_arrays_too_large_for_the_memory_are_refused_with_advice_that_helps(
     toy, capsys, monkeypatch
 ):
