@@ -61,19 +61,21 @@ def calibrate(scores: Tensor, chances: Tensor, fit_bias: bool) -> tuple[float, T
 
     chances[n, k] is the probability of image n's label, were it of class k.
     """
-    sharpness, bias = 10.0, torch.zeros(scores.shape[1])
+    scores, chances = scores.T.contiguous(), chances.T.contiguous()  # long rows are far quicker
+    sharpness, bias = 10.0, torch.zeros(len(scores), 1)
     for _ in range(60):  # expectation-maximisation, with one Newton step each time
-        p = (sharpness * scores + bias).softmax(1)
-        beliefs = F.normalize(p * chances, p=1, eps=1e-30)
-        curvature = (p * (scores - (p * scores).sum(1, keepdim=True)) ** 2).sum()
+        p = (sharpness * scores + bias).softmax(0)
+        joint = p * chances
+        surprise = joint / joint.sum(0).clamp(min=1e-30) - p
+        curvature = (p * (scores - (p * scores).sum(0)) ** 2).sum()
         # The small pull toward 10 stops a few easy images from making it sure of everything.
-        step = (((beliefs - p) * scores).sum() - (sharpness - 10) / 100) / (curvature + 0.01)
+        step = ((surprise * scores).sum() - (sharpness - 10) / 100) / (curvature + 0.01)
         sharpness += float(step.clamp(-sharpness / 2, sharpness / 2))
         if fit_bias:
-            # Where classes are far apart, nothing else would hold the biases still.
-            sizes = p.sum(0) + 1
-            bias = bias + (beliefs - p).sum(0) / sizes - BIAS_PULL * bias
-    return sharpness, bias
+            # Where classes are far apart, nothing but their prior would hold the biases still.
+            sizes = p.sum(1, keepdim=True) + 1
+            bias = bias + surprise.sum(1, keepdim=True) / sizes - BIAS_PULL * bias
+    return sharpness, bias[:, 0]
 
 
 def explain(scores: Tensor, chances: Tensor, fit_bias: bool) -> tuple[Tensor, float]:

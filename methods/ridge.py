@@ -88,12 +88,12 @@ class Ridge:
         moments = self.turned.T @ targets
         moments += self.basis.T @ (earlier[:-1] - self.mean.outer(earlier[-1])).float()
 
+        sets = self.sets.clamp(min=0)  # where there is no copy, undo is 0
+
         def missed(k: int, fitted: Tensor) -> Tensor:
-            residuals = targets - shares - fitted
-            own = torch.zeros_like(targets)
-            for weights, rows in zip(self.undo[k].T, self.sets.T, strict=True):
-                own += weights[:, None] * residuals[rows]
-            return own
+            """Each image's residual without its set: a weighted sum of the set's residuals."""
+            residuals = (targets - shares - fitted).contiguous()
+            return F.embedding_bag(sets, residuals, per_sample_weights=self.undo[k], mode="sum")
 
         # Several strengths share each pass over the features.
         weights = self.shrink[:, :, None] * moments[:, None]

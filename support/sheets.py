@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import imagecodecs
 import numpy as np
 from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
@@ -70,4 +71,5 @@ def draw(tiles: Sequence[Tile], title: str, path: Path) -> None:
         if tile.suggested and not tile.kept:
             write(sheet, left, top + 2 * LINE, "→ ", short(tile.suggested))
     with storage.atomic(path) as file:
-        sheet.save(file, "PNG", compress_level=1)
+        # One fixed filter is several times quicker than Pillow's search for the best.
+        file.write(imagecodecs.png_encode(np.asarray(sheet), 1, filter=imagecodecs.PNG.FILTER.SUB))
