@@ -1,21 +1,20 @@
 """Stage 01: load a dataset, corrupt its labels, and cut it into tasks (paper 4.1).
 
-Reads   a MedMNIST set, an .npz, a folder or a table of images, or scikit-learn's digits
+Reads   a MedMNIST set or scikit-learn's digits (see common.py), an .npz, a folder or a table
 Writes  run.json, and in each task's folder images.npy, labels.npy, true_labels.npy, paths.json,
         val_images.npy, val_labels.npy, test_images.npy and test_labels.npy
 
 With --append, the dataset becomes one more task of an existing run.
 """
 
-from itertools import product
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
-from folders import append
-from support import intake, workdir
-from support.dataset import Dataset
-from support.errors import Refusal
+if TYPE_CHECKING:
+    from support.workdir import Run
 
 
 def transition_matrix(classes: int, rate: float, noise_type: str = "symmetric") -> np.ndarray:
@@ -23,7 +22,9 @@ def transition_matrix(classes: int, rate: float, noise_type: str = "symmetric") 
     stay = np.eye(classes)
     if classes == 1:
         return stay
-    flip = np.roll(stay, 1, axis=1) if noise_type == "pair" else (1 - stay) / (classes - 1)
+    to_the_next = np.roll(stay, 1, axis=1)
+    to_any_other = (1 - stay) / (classes - 1)
+    flip = to_the_next if noise_type == "pair" else to_any_other
     return (1 - rate) * stay + rate * flip
 
 
@@ -37,52 +38,43 @@ def corrupt(labels: np.ndarray, transition: np.ndarray, rng: np.random.Generator
 
 
 def cut_tasks(order: list[int], sizes: list[int]) -> list[list[int]]:
-    return [task.tolist() for task in np.split(order, np.cumsum(sizes)[:-1])]
+    """The classes of each task: [0, 1, 2, 3] by [2, 2] gives [[0, 1], [2, 3]]."""
+    ends = np.cumsum(sizes)
+    return [task.tolist() for task in np.split(order, ends[:-1])]
 
 
-def write_tasks(run: workdir.Run, tasks: list[int], data: Dataset, noisy: np.ndarray) -> None:
-    for task in tasks:
-        # Tasks are cut by the noisy label, so most wrong labels sit on images from other tasks.
-        rows = run.rows(task, noisy)
-        intake.save_images(run, task, "images.npy", data.images("train"), rows)
-        run.save(task, "labels.npy", noisy[rows])
-        if run.args.noise > 0:
-            run.save(task, "true_labels.npy", data.labels["train"][rows])
-    for split, task in product(data.labels.keys() - {"train"}, tasks):
-        rows = run.rows(task, data.labels[split])
-        intake.save_images(run, task, f"{split}_images.npy", data.images(split), rows)
-        run.save(task, f"{split}_labels.npy", data.labels[split][rows])
+# ---- The stage ----
 
 
-def print_table_1(
-    run: workdir.Run, tasks: list[int], labels: np.ndarray, noisy: np.ndarray
-) -> None:
-    table = pd.DataFrame([(t, k) for t in tasks for k in run.classes(t)], columns=["task", "class"])
-    counted = {"images": labels}
-    if run.args.noise > 0:
-        print(f"realised noise rate {np.mean(labels != noisy):.3f}, on top of the dataset's own")
-        counted = {"images": labels, "after noise": noisy, "not flipped": noisy[labels == noisy]}
-    for name, column in counted.items():
-        table[name] = [np.sum(column == label) for label in table["class"]]
-    table["name"] = [run.info["class_names"][label][:40] for label in table["class"]]
-    print("Table 1: each class's training images", table.to_string(index=False), sep="\n")
+def main(run: Run) -> None:
+    from folders import append, intake
 
+    # Load. That also settles the run's settings and, by cut_tasks, the classes of each task.
+    loaded = append.load(run) if run.args.append else intake.load(run, cut_tasks)
+    data = loaded.data
+    true = data.labels["train"]
 
-def main(run: workdir.Run) -> None:
-    # Either one reads the dataset, and notes the settings and each task's classes in run.info.
-    read = append.read_dataset(run) if run.args.append else intake.read_dataset(run, cut_tasks)
-    classes, labels = np.unique(read.data.labels["train"], return_inverse=True)
-
+    # Corrupt. The classes of an appended dataset do not count from 0, so take their ranks.
+    classes, ranks = np.unique(true, return_inverse=True)
     transition = transition_matrix(len(classes), run.args.noise, run.settings["noise_type"])
-    noisy = classes[corrupt(labels, transition, np.random.default_rng(run.settings["seed"]))]
-    if empty := np.setdiff1d(classes, noisy).tolist():
-        raise Refusal(f"the noise leaves class {empty[0]} empty: lower it, or change --seed")
+    rng = np.random.default_rng(run.settings["seed"])
+    noisy = classes[corrupt(ranks, transition, rng)]
 
-    with intake.drafting(run, read, noisy) as tasks:
-        write_tasks(run, tasks, read.data, noisy)
-    if tasks:
-        print_table_1(run, tasks, classes[labels], noisy)
-    run.print_next()
+    # Cut and save. The noisy label decides, so most wrong labels are on images of other tasks.
+    with intake.saving(run, loaded, noisy) as tasks:
+        for task in tasks:
+            rows = np.isin(noisy, run.classes(task))
+            intake.save_images(run, task, "images.npy", data.images("train"), rows)
+            run.save(task, "labels.npy", noisy[rows])
+            if run.args.noise > 0:
+                run.save(task, "true_labels.npy", true[rows])
+
+        # The validation and test labels stay clean.
+        for split in data.labels.keys() - {"train"}:
+            for task in tasks:
+                rows = np.isin(data.labels[split], run.classes(task))
+                intake.save_images(run, task, f"{split}_images.npy", data.images(split), rows)
+                run.save(task, f"{split}_labels.npy", data.labels[split][rows])
 
 
 if __name__ == "__main__":

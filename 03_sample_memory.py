@@ -6,16 +6,20 @@ Writes  uncertainty.npy  Eq. 10 for each of the task's images
                          each image's row in the images.npy of its own task
 """
 
+from __future__ import annotations
+
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-import methods
 from common import ResNet18, Transform
-from support import workdir
+
+if TYPE_CHECKING:
+    from support.workdir import Run
 
 VIEWS = 8  # S
 STRENGTH = 0.3  # of the colour and intensity transforms: three times that of training
@@ -36,8 +40,10 @@ def transforms(any_orientation: bool, views: str = "mix") -> list[Transform]:
 def random_view(x: Tensor, choices: list[Transform]) -> Tensor:
     """Eq. 7-8: each image goes through one transform, chosen at random."""
     view = torch.empty_like(x)
+    # Deal the images out at random, and give each share a transform of its own.
     shares = torch.randperm(len(x), device=x.device).tensor_split(len(choices))
-    for rows, choice in zip(shares, torch.randperm(len(choices)).tolist(), strict=True):
+    order = torch.randperm(len(choices)).tolist()
+    for rows, choice in zip(shares, order, strict=True):
         if len(rows):
             view[rows] = choices[choice](x[rows])
     return view
@@ -47,7 +53,8 @@ def view_probabilities(
     expert: nn.Module, images: Tensor, choices: list[Transform], views: int = VIEWS
 ) -> Tensor:
     """The expert's probabilities for S views of each image, as (S, N, classes)."""
-    images, view = common.as_images(images), partial(random_view, choices=choices)
+    images = common.as_images(images)
+    view = partial(random_view, choices=choices)
     return torch.stack([common.predict(expert, images, view).softmax(1) for _ in range(views)])
 
 
@@ -60,29 +67,35 @@ def uncertainty(probabilities: Tensor) -> Tensor:
 def rank(probabilities: Tensor, labels: Tensor, clean: Tensor | None = None) -> Tensor:
     """The clean samples' rows, from robust to fragile. Most votes tie, and Eq. 6 breaks ties."""
     mean = probabilities.mean(0)  # Eq. 6
-    order = common.of_label(mean, common.as_columns(labels, mean)).argsort(
-        descending=True, stable=True
-    )
-    order = order[uncertainty(probabilities)[order].argsort(stable=True)].cpu()
-    return order if clean is None else order[torch.as_tensor(clean).cpu().bool()[order]]
+    confidence = common.of_label(mean, common.as_columns(labels, mean))
+    by_confidence = confidence.argsort(descending=True, stable=True)
+    by_uncertainty = uncertainty(probabilities)[by_confidence].argsort(stable=True)
+    ranked = by_confidence[by_uncertainty].cpu()
+    if clean is None:
+        return ranked
+    is_clean = torch.as_tensor(clean).cpu().bool()
+    return ranked[is_clean[ranked]]
 
 
 def interval_sample(ranked: Tensor, quota: int) -> Tensor:
     """The middle of each of quota equal intervals, so that the whole spectrum is covered."""
     quota = min(quota, len(ranked))
-    return ranked[(2 * torch.arange(quota) + 1) * len(ranked) // (2 * quota)]
+    middles = (2 * torch.arange(quota) + 1) * len(ranked) // (2 * quota)
+    return ranked[middles]
 
 
 def fill_quotas(labels: Tensor, quota: int) -> Tensor:
     """Which of these ranked samples to keep, class by class."""
-    members = [(labels == label).nonzero()[:, 0] for label in labels.unique()]
+    members = [common.rows_of(labels == label) for label in labels.unique()]
     return torch.cat([interval_sample(ranked, quota) for ranked in members])
 
 
 def join(old: Memory | None, kept: Tensor, images: Tensor, labels: Tensor, rows: Tensor) -> Memory:
     """The kept entries of the old memory, followed by these rows of the task."""
     new = {"images": images[rows].cpu(), "labels": labels[rows], "rows": rows}
-    return {name: torch.cat([old[name][kept], new[name]]) for name in new} if old else new
+    if not old:
+        return new
+    return {name: torch.cat([old[name][kept], new[name]]) for name in new}
 
 
 def update_memory(
@@ -90,7 +103,8 @@ def update_memory(
 ) -> Memory:
     """Shrink each old class to the quota, and add as many ranked rows of each new class."""
     images = common.as_images(images)
-    labels, ranked = common.as_labels(labels, images).cpu(), ranked.cpu()
+    labels = common.as_labels(labels, images).cpu()
+    ranked = ranked.cpu()
     if old and torch.isin(labels, old["labels"]).any():
         raise ValueError("the memory already has these labels: number new classes after the old")
     rows = ranked[fill_quotas(labels[ranked], quota)]
@@ -102,34 +116,44 @@ def random_memory(
     old: Memory | None, images: Tensor, labels: Tensor, rows: Tensor, size: int
 ) -> Memory:
     """Section 4.5's random sampling: one draw from these rows and the memory, blind to class."""
-    drawn = torch.randperm(len(rows) + (len(old["labels"]) if old else 0))[:size]
-    kept, rows = drawn[drawn >= len(rows)] - len(rows), rows[drawn[drawn < len(rows)]]
-    return join(old, kept, images, labels, rows)
+    stored = len(old["labels"]) if old else 0
+    drawn = torch.randperm(len(rows) + stored)[:size]
+    is_new = drawn < len(rows)
+    kept = drawn[~is_new] - len(rows)
+    return join(old, kept, images, labels, rows[drawn[is_new]])
 
 
-def sample_task(run: workdir.Run, task: int) -> None:
-    images, labels, clean = run.images(task), run.labels(task), run.clean(task)
+# ---- The stage ----
+
+
+def sample_task(run: Run, task: int) -> None:
+    images = run.images(task)
+    labels = run.labels(task)
     expert = ResNet18.restore(run.load(task, "expert.pt")).to(run.device)
     old = run.load(task - 1, "memory.pt") if task > 1 else None
 
     choices = transforms(run.settings["any_orientation"], run.settings["views"])
     probabilities = view_probabilities(expert, images, choices).cpu()
-    ranked, size = rank(probabilities, run.positions(task), clean), run.settings["memory"]
+    columns = common.positions(labels, run.classes(task))
+    ranked = rank(probabilities, columns, run.clean(task))
+
+    size = run.settings["memory"]
+    quota = size // len(run.seen(task))
     if run.settings["sampler"] == "reservoir":  # a reservoir for each class is a uniform draw
         ranked = ranked[torch.randperm(len(ranked))]
     if run.settings["sampler"] == "random":
         memory = random_memory(old, images, labels, ranked, size)
     else:
-        memory = update_memory(old, images, labels, ranked, size // len(run.seen(task)))
+        memory = update_memory(old, images, labels, ranked, quota)
 
     run.save(task, "uncertainty.npy", uncertainty(probabilities))
     run.save(task, "memory.pt", memory)
-    total, most = len(memory["labels"]), int(memory["labels"].bincount().max())
-    print(f"task {task}: the memory holds {total} images, up to {most} a class")
+    counts = memory["labels"].bincount()
+    print(f"task {task}: the memory holds {counts.sum()} images, up to {counts.max()} a class")
 
 
-def main(run: workdir.Run) -> None:
-    sample = methods.in_place_of(sample_task, 3, run)
+def main(run: Run) -> None:
+    sample = run.in_place_of(sample_task, 3)  # --method may have its own
     for task in run.todo(3):
         torch.manual_seed(run.seed(3, task))
         sample(run, task)

@@ -3,21 +3,29 @@
 Reads   a task's images.npy, labels.npy and clean.npy; the previous task's memory.pt and model.pt
 Writes  model.pt  one network, with one head over all the classes seen so far
 
+Each task trains, under the preset
+  paper  for 50 epochs at a peak rate of 0.001, with AdamW
+  small  for 9 epochs at a peak rate of 0.003, with Muon
+
 The functions take the task's images followed by the memory's, and number the classes as the head
 does, in the order in which they came.
 """
 
+from __future__ import annotations
+
 import copy
 import time
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-import methods
 from common import Recipe, ResNet18
-from support import workdir
+
+if TYPE_CHECKING:
+    from support.workdir import Run
 
 ALPHA = 1.0  # of Mixup's Beta(alpha, alpha)
 
@@ -41,17 +49,24 @@ def draw_lambda(count: int, alpha: float, device: torch.device) -> Tensor:
 
 
 def mixup(x: Tensor, y: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
-    """Eq. 11. The batch is shuffled, so each sample's neighbour is a random partner."""
-    return x.roll(1, 0).lerp(x, lam[:, None, None, None]), y.roll(1, 0).lerp(y, lam[:, None])
+    """The batch is shuffled, so each sample's neighbour is a random partner."""
+    partner = torch.arange(len(x), device=x.device).roll(1)
+
+    def mix(v: Tensor, lam: Tensor) -> Tensor:
+        return lam * v + (1 - lam) * v[partner]  # Eq. 11
+
+    return mix(x, lam[:, None, None, None]), mix(y, lam[:, None])
 
 
 def soft_replay_loss(model: nn.Module, x: Tensor, y: Tensor, lam: Tensor, beta: float) -> Tensor:
-    """Eq. 14, for one-hot y."""
+    """y is one-hot."""
     if beta == 0:
         return F.cross_entropy(model(x), y)
     x_mix, y_mix = mixup(x, y, lam)
     logits, logits_mix = model(torch.cat([x, x_mix])).chunk(2)
-    return F.cross_entropy(logits, y) + beta * F.cross_entropy(logits_mix, y_mix)  # Eq. 12
+    loss_plain = F.cross_entropy(logits, y)
+    loss_mix = F.cross_entropy(logits_mix, y_mix)  # Eq. 12
+    return loss_plain + beta * loss_mix  # Eq. 14
 
 
 def soft_replay(
@@ -64,7 +79,8 @@ def soft_replay(
 ) -> int:
     """Eq. 13: train on the rows in pool, the clean subset and the memory. Returns the steps."""
     images = common.as_images(images)
-    labels, outputs = common.as_labels(labels, images), common.predict(model, images[:1]).shape[1]
+    labels = common.as_labels(labels, images)
+    outputs = common.predict(model, images[:1]).shape[1]
     if labels.max() >= outputs:
         raise ValueError(f"the label {int(labels.max())} needs more than the {outputs} outputs")
     targets = F.one_hot(labels, outputs).float()
@@ -79,25 +95,32 @@ def soft_replay(
     return steps
 
 
-def train_task(run: workdir.Run, task: int) -> None:
-    seen, labels, clean = run.seen(task), run.labels(task), run.clean(task)
+# ---- The stage ----
+
+
+def train_task(run: Run, task: int) -> None:
+    seen = run.seen(task)
+    labels = run.labels(task)
+    clean = run.clean(task)
     if task == 1:
-        images, model = run.images(task), run.network(len(seen))
+        images = run.images(task)
+        model = run.network(len(seen))
     else:
         memory = run.load(task - 1, "memory.pt")
         images = run.images(task, extra=memory["images"])
         labels = torch.cat([labels, memory["labels"]])
-        clean = F.pad(clean, (0, len(memory["labels"])), value=True)
+        clean = torch.cat([clean, torch.ones_like(memory["labels"], dtype=torch.bool)])
         previous = ResNet18.restore(run.load(task - 1, "model.pt")).to(run.device)
         model = grow(previous, len(run.seen(task - 1)), len(seen))
 
-    labels, pool = common.positions(labels, seen), clean.nonzero()[:, 0]
-    soft_replay(model, images, labels, pool, run.recipe(task), run.settings["beta"])
+    columns = common.positions(labels, seen)
+    pool = common.rows_of(clean)
+    soft_replay(model, images, columns, pool, run.recipe(task), run.settings["beta"])
     run.save(task, "model.pt", model.checkpoint(seen))
 
 
-def main(run: workdir.Run) -> None:
-    train = methods.in_place_of(train_task, 4, run)
+def main(run: Run) -> None:
+    train = run.in_place_of(train_task, 4)  # --method may have its own
     for task in run.todo(4):
         torch.manual_seed(run.seed(4, task))
         began = time.perf_counter()

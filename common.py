@@ -1,16 +1,18 @@
-"""What the stages share on tensors: the ResNet18, augmentation, a training step, prediction.
+"""What the stages share: the loaders, the ResNet18, augmentation, a training step, prediction.
 
 Images travel as uint8 (N, H, W, C) on the training device. Only a batch at a time becomes
-float (B, C, H, W) in [0, 1]. Nothing here knows about files or options, so this file can be
+float (B, C, H, W) in [0, 1]. Nothing here knows about runs or options, so this file can be
 copied into another project as it is. Only a model of --method frozen needs more than this file.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,6 +24,48 @@ RAREST = 0.2  # no class weighs less in a prediction than this share of the comm
 CHECK_EVERY = 100  # steps between looks at the loss: each look waits for the GPU
 
 Transform = Callable[[Tensor], Tensor]
+Percent = float | None  # None where there is nothing to count
+
+
+# ---- The loaders. Each gives the splits train, val and test ----
+
+
+class Split(NamedTuple):
+    labels: np.ndarray  # int64 (N,)
+    images: Callable[[], np.ndarray]  # uint8 (N, H, W, C). Read on request: it can be gigabytes
+
+
+def load_medmnist(path: Path) -> dict[str, Split]:
+    """From one of MedMNIST's own files, such as bloodmnist_128.npz."""
+
+    def read(key: str) -> np.ndarray:
+        with np.load(path, allow_pickle=False) as file:
+            return np.asarray(file[key])
+
+    def read_images(split: str) -> np.ndarray:
+        images = read(f"{split}_images")
+        return images if images.ndim == 4 else images[..., None]
+
+    splits = {}
+    for split in "train", "val", "test":
+        labels = read(f"{split}_labels").reshape(-1).astype(np.int64)
+        splits[split] = Split(labels, partial(read_images, split))
+    return splits
+
+
+def load_digits() -> dict[str, Split]:
+    """scikit-learn's 1,797 digits of 8 px, split 7:1:2 as in MedMNIST, and alike for every seed."""
+    from sklearn import datasets  # slow to import
+
+    digits = datasets.load_digits()
+    images = (digits.images[..., None] * 255 / 16).round().astype(np.uint8)
+    order = np.random.default_rng(0).permutation(len(images))
+    parts = np.split(order, [int(0.7 * len(order)), int(0.8 * len(order))])
+
+    splits = {}
+    for split, rows in zip(["train", "val", "test"], parts, strict=True):
+        splits[split] = Split(digits.target[rows].astype(np.int64), images[rows].copy)
+    return splits
 
 
 # ---- Images and labels ----
@@ -30,8 +74,9 @@ Transform = Callable[[Tensor], Tensor]
 def as_images(images: Any) -> Tensor:
     """uint8 (N, H, W, C), from that or from floats in [0, 1], channels first, or no channels."""
     x = torch.as_tensor(images)
-    x = x[..., None] if x.ndim == 3 else x
-    if x.ndim == 4 and x.shape[1] < x.shape[3] > 4:
+    if x.ndim == 3:
+        x = x[..., None]
+    if x.ndim == 4 and x.shape[3] > max(x.shape[1], 4):  # the last side is too long for channels
         x = x.permute(0, 2, 3, 1)
     if x.ndim != 4:
         raise ValueError(f"images must be (N, H, W, C) or (N, C, H, W), not {tuple(x.shape)}")
@@ -52,7 +97,8 @@ def as_labels(labels: Any, like: Tensor) -> Tensor:
 
 def as_columns(labels: Any, scores: Tensor) -> Tensor:
     """Each label's column in scores (N, classes): itself, or its rank, as 2, 3 in two columns."""
-    y, columns = as_labels(labels, scores), scores.shape[1]
+    y = as_labels(labels, scores)
+    columns = scores.shape[1]
     if y.max() < columns:
         return y
     classes, ranks = y.unique(return_inverse=True)
@@ -69,7 +115,21 @@ def positions(labels: Tensor, classes: list[int]) -> Tensor:
 
 
 def of_label(scores: Tensor, labels: Tensor) -> Tensor:
+    """From scores (N, classes), each row's score for its own label."""
     return scores.gather(1, labels[:, None])[:, 0]
+
+
+def rows_of(mask: Tensor) -> Tensor:
+    return mask.nonzero()[:, 0]
+
+
+def percent(hits: Tensor) -> Percent:
+    return 100 * int(hits.sum()) / len(hits) if len(hits) else None
+
+
+def mean(values: Iterable[Percent]) -> Percent:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
 
 
 # ---- The network ----
@@ -118,12 +178,14 @@ class ResNet18(nn.Module):
         for _ in range(3):
             layers += [Block(width, 2 * width, 2), Block(2 * width, 2 * width, 1)]
             width *= 2
-        for block in layers if slim else []:
-            if isinstance(block, Block):  # at a high rate, it learns sooner from its shortcut alone
+        for block in layers:
+            # At a high rate, a block learns sooner if it starts as its shortcut alone.
+            if slim and isinstance(block, Block):
                 nn.init.zeros_(block.second.get_parameter("1.weight"))
         self.body = nn.Sequential(*layers).to(memory_format=torch.channels_last)
         self.pooled = [self.body[-1 - 2 * level] for level in range(levels)]
-        self.head = nn.Linear(sum(width >> level for level in range(levels)), outputs)
+        pooled_widths = [width // 2**level for level in range(levels)]
+        self.head = nn.Linear(sum(pooled_widths), outputs)
 
     def checkpoint(self, classes: list[int], **more: Any) -> dict[str, Any]:
         """Tensors and plain values for torch.save. Output i stands for classes[i]."""
@@ -173,7 +235,8 @@ def spatial(x: Tensor, any_orientation: bool, mirror: bool = False) -> Tensor:
     angle = uniform(x, math.pi if any_orientation else math.radians(12))
     zoom = 1 + uniform(x, 0.08)
     flip = uniform(x, 1).sign() if any_orientation or mirror else 1
-    cos, sin = zoom * angle.cos(), zoom * angle.sin()
+    cos = zoom * angle.cos()
+    sin = zoom * angle.sin()
     shift = uniform(x, 0.12, 2)
     theta = torch.stack([flip * cos, -sin, shift[:, 0], flip * sin, cos, shift[:, 1]], dim=1)
     with torch.autocast(x.device.type, enabled=False):  # 16 bits are too coarse for a grid
@@ -191,23 +254,29 @@ def colour(x: Tensor, strength: float) -> Tensor:
 
 def intensity(x: Tensor, strength: float) -> Tensor:
     """Change the contrast and the brightness."""
-    mean = x.mean((1, 2, 3), keepdim=True)
-    x = torch.lerp(mean, x, 1 + uniform(x, strength, 1, 1, 1))
+    level = x.mean((1, 2, 3), keepdim=True)
+    x = torch.lerp(level, x, 1 + uniform(x, strength, 1, 1, 1))
     return x + uniform(x, strength / 2, 1, 1, 1)
 
 
 def cut_out(x: Tensor) -> Tensor:
     """Grey out a patch of a quarter of the image's height and width."""
-    rows, columns = (
-        (torch.linspace(-1, 1, side, device=x.device) - uniform(x, 1, 1)).abs() < 0.25
-        for side in x.shape[2:]
-    )
+
+    def band(side: int) -> Tensor:
+        places = torch.linspace(-1, 1, side, device=x.device)
+        centre = uniform(x, 1, 1)
+        return (places - centre).abs() < 0.25
+
+    rows = band(x.shape[2])
+    columns = band(x.shape[3])
     return x.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0.5)
 
 
 def augment(images: Tensor, any_orientation: bool, mirror: bool = False) -> Tensor:
     """A training view of a uint8 batch."""
-    return intensity(colour(spatial(to_float(images), any_orientation, mirror), 0.1), 0.1)
+    x = spatial(to_float(images), any_orientation, mirror)
+    x = colour(x, 0.1)
+    return intensity(x, 0.1)
 
 
 # ---- Training and prediction ----
@@ -232,7 +301,11 @@ class Trainer:
         self.optimiser = torch.optim.AdamW(
             model.parameters(), lr, weight_decay=WEIGHT_DECAY, fused=True
         )
-        self.lr, self.steps, self.name, self.steady, self.done = lr, steps, name, steady, 0
+        self.lr = lr
+        self.steps = steps
+        self.name = name
+        self.steady = steady
+        self.done = 0
         self.bar = tqdm(total=steps, desc=name, unit="step", leave=False, disable=None)
         model.train()
 
@@ -241,11 +314,18 @@ class Trainer:
         self.optimiser.step()
         self.optimiser.zero_grad()
 
-    def step(self, loss: Tensor) -> None:
+    def rate(self) -> float:
+        if self.steady:
+            return self.lr
         progress = (self.done + 0.5) / self.steps
+        rise = progress / 0.1
+        fall = (1 - progress) / 0.9
+        return self.lr * min(rise, fall)
+
+    def step(self, loss: Tensor) -> None:
         with torch.autocast(loss.device.type, enabled=False):
             loss.backward()
-            self.update(self.lr * (1 if self.steady else min(progress / 0.1, (1 - progress) / 0.9)))
+            self.update(self.rate())
         torch.clear_autocast_cache()  # a caller's autocast would go on using the old weights
         self.done += 1
         self.bar.update()
@@ -271,7 +351,9 @@ class Recipe:
     @property
     def turns(self) -> int:
         """Its fair views: an image as it is, also turned over, or in four quarter turns."""
-        return 4 if self.any_orientation else 2 if self.mirror else 1
+        if self.any_orientation:
+            return 4
+        return 2 if self.mirror else 1
 
     def epoch_steps(self, samples: int) -> int:
         return math.ceil(max(samples, MIN_EPOCH) / self.batch_size)
@@ -288,7 +370,8 @@ def predict(model: nn.Module, images: Tensor, view: Transform = lambda x: x) -> 
     """The model's float32 logits for one view of each image."""
     was_training = model.training
     model.eval()
-    logits = torch.cat([model(view(to_float(batch))) for batch in as_images(images).split(256)])
+    parts = as_images(images).split(256)
+    logits = torch.cat([model(view(to_float(part))) for part in parts])
     model.train(was_training)
     torch.clear_autocast_cache()  # its weights were cast without gradients
     return logits.float()
@@ -308,9 +391,11 @@ def answer(checkpoint: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor |
         from methods import frozen
 
         return frozen.answer(checkpoint, images)
-    model, prior = ResNet18.restore(checkpoint).to(images.device), torch.tensor(checkpoint["prior"])
+    model = ResNet18.restore(checkpoint).to(images.device)
+    prior = torch.tensor(checkpoint["prior"])
+    prior = prior.clamp(min=RAREST * prior.max())
     scores = probabilities(model, images, checkpoint["turns"])[:, : len(prior)].cpu()
-    return F.normalize(scores * prior.clamp(min=RAREST * prior.max()), p=1, eps=1e-30), None
+    return F.normalize(scores * prior, p=1, eps=1e-30), None
 
 
 def class_probabilities(checkpoint: dict[str, Any], images: Tensor) -> Tensor:

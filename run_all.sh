@@ -37,4 +37,4 @@ stages=(
 )
 # Each is run as `python STAGE --run-all ARGUMENTS`, and then skips the tasks that it has finished.
 # They share one process, so that torch is loaded once.
-"$PYTHON" "$here/support/in_turn.py" "${stages[*]}" "$@"
+"$PYTHON" "$here/collection/in_turn.py" "${stages[*]}" "$@"

@@ -14,9 +14,10 @@ import torch
 from collection import learn, review, source, state, table
 from collection.merge import merge
 from collection.state import State
-from folders import predict, splits
-from methods import backbones
-from support import datasets, devices, intake, ledger, options, pretrained, storage
+from folders import datasets, intake, predict, splits
+from methods import METHODS, backbones, pretrained
+from methods.kit import KIT
+from support import devices, ledger, options, storage
 from support.errors import Refusal
 
 
@@ -36,9 +37,9 @@ def commit(now: State, obsolete: list[Path]) -> None:
 def begin(args: argparse.Namespace, old: dict[str, Any], device: torch.device) -> State:
     """An empty collection, with no network yet."""
     intake.check_nothing_was_appended(args, old)
-    settings = intake.choose_settings(args, {}, device)
+    settings = intake.choose_settings(args, KIT, {}, device)
     settings["any_orientation"] = bool(args.any_orientation)
-    options.check(settings, classes=2)
+    options.check(METHODS, settings, classes=2)
     info = {
         "program": "dscnl",
         "format": ledger.FORMAT,
@@ -173,7 +174,7 @@ def update(args: argparse.Namespace, info: dict[str, Any]) -> State:
         )
     learn.learn(now, device, free)
     was_experiment = info and "collection" not in info
-    commit(now, ledger.Ledger(args.work, info).give_up() if was_experiment else [])
+    commit(now, ledger.Ledger(args.work, info, METHODS).give_up() if was_experiment else [])
     return now
 
 

@@ -23,8 +23,8 @@ from collection import commands, learn
 from collection.state import State
 from collection.table import Row, Table, Word
 from folders import pixels
-from methods import FOR_OWN_IMAGES, backbones, frozen, label_check
-from support import devices, ledger, storage
+from methods import FOR_OWN_IMAGES, METHODS, backbones, frozen, label_check
+from support import devices, ledger, sources, storage
 from support.dataset import checksum
 from support.errors import Refusal
 from support.ledger import FORMAT, PREFIXES, Ledger
@@ -39,7 +39,7 @@ def read(work: Path, device: str | None = None) -> dict[str, Any]:
         raise Refusal(f"{work} was written by a later release: upgrade dscnl")
     if info["format"] == FORMAT:
         return info
-    run = Ledger(work, info)
+    run = Ledger(work, info, METHODS)
     if info["format"] < 3:
         info["settings"]["mirror"], info["mirrored"] = True, 0  # no task of it was ever mirrored
     if info["format"] < 2:
@@ -75,7 +75,7 @@ def record_steps(run: Ledger) -> None:
         name = ledger.stamp(stage, task)
         if stage == 1 or name in read:
             inputs = run.inputs(stage, task) | read.get(name, {})
-            code = {"code": ledger.code(stage, run.method)} if stage > 1 else {}
+            code = {"code": sources.checksum(stage)} if stage > 1 else {}
             info["steps"][name] = {"inputs": inputs, "dscnl": "0.1.0"} | code
         # Whether a file was edited is unknown. People edit the labels and the mask: keep those.
         for name in ledger.outputs(stage, task):

@@ -16,7 +16,13 @@ from support.errors import Refusal
 LIST = "suspects.csv"
 HEADER = ["path", "label", "suggested", "confidence", "kept", "id", "group", "split", "ruled"]
 HEADER += ["note", "issued_label", "issued_kept"]
-REPORTS = ["suspects.png", "suspects-[0-9]*.png", "confusion.png", *report.RESULTS.values()]
+REPORTS = [
+    "suspects.png",
+    "suspects-[0-9]*.png",
+    "confusion.png",
+    "confusion_val.png",
+    *report.RESULTS.values(),
+]
 
 
 def ranked(state: State) -> list[tuple[Row, Opinion]]:

@@ -22,10 +22,11 @@ from torch import Tensor
 import common
 from collection.start import hold
 from experiments.tables import publish
+from folders.evaluation import purity_and_recall
 from support import devices, report, workdir
 from support.errors import Refusal, one_line_errors
 
-sieve, evaluate = import_module("02_filter"), import_module("05_eval")
+sieve = import_module("02_filter")
 
 
 def free_weights(confidence: Tensor, _clean_share: float) -> tuple[Tensor, dict[str, Any]]:
@@ -55,10 +56,12 @@ def measure(run: workdir.Run, task: int) -> tuple[float, float]:
     if (correct := report.correct_labels(run, task)) is None:
         raise Refusal(f"{run.work} has no true labels: give a run with injected noise")
     torch.manual_seed(run.seed(2, task))
-    images, labels, recipe = run.images(task), run.positions(task), run.recipe(task, "expert_")
+    images = run.images(task)
+    labels = common.positions(run.labels(task), run.classes(task))
+    recipe = run.recipe(task, "expert_")
     found = sieve.dscnl_filter(images, labels, run.network, recipe, others=run.others(task))
-    purity, recall = evaluate.purity_and_recall(found.clean.cpu(), correct)
-    return purity, recall
+    purity, recall = purity_and_recall(found.clean.cpu(), correct)
+    return purity or 0, recall or 0
 
 
 def main() -> None:
@@ -66,9 +69,9 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--task", type=int, help="(all)")
     parser.add_argument("--rows", type=int, nargs="+", choices=range(len(ROWS)), help="(all)")
-    args = parser.parse_args(namespace=argparse.Namespace(device=None))
+    args = parser.parse_args()
     devices.tune_process()
-    with one_line_errors(2), hold(args) as run:
+    with one_line_errors(2), hold(args.work) as run:
         rows = [["the filter", "purity", "recall", "worst task's purity", "worst task's recall"]]
         for name in (list(ROWS)[row] for row in args.rows or range(len(ROWS))):
             with ROWS[name]():

@@ -21,20 +21,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import common
-import methods
 from collection.start import hold
+from common import mean, percent
 from experiments.tables import publish
+from folders.held_out import HeldOut
 from methods import plus
+from methods.experts import NewExpert
 from methods.plus import relabel
 from support import devices
 from support.errors import Refusal, one_line_errors
 from support.workdir import Run
 
-sieve, sampler, replay, evaluate = map(
-    import_module, ["02_filter", "03_sample_memory", "04_replay_train", "05_eval"]
-)
-STAGES = {2: sieve.filter_task, 3: sampler.sample_task, 4: replay.train_task}
+sieve = import_module("02_filter")
+sampler = import_module("03_sample_memory")
+replay = import_module("04_replay_train")
+STAGES = {2: sieve, 3: sampler, 4: replay}
 
 
 def no_relabelling(beliefs: Tensor, opinion: Tensor) -> Tensor:
@@ -42,19 +43,19 @@ def no_relabelling(beliefs: Tensor, opinion: Tensor) -> Tensor:
     return relabel(beliefs, F.pad(torch.ones_like(opinion[:, :1]), (opinion.shape[1] - 1, 0)))
 
 
-def fresh_model(run: Run) -> common.ResNet18:
-    return run.network(len(run.classes(1)) + 1)
+def cold_experts(run: Run, task: int) -> NewExpert:
+    return run.network
 
 
 # Each row's first stage that differs, and the change.
 ROWS: dict[str, tuple[int, Callable[[Run], Any]]] = {
     "no limit on outsiders": (2, lambda _: patch.object(sieve, "noise_rate", lambda *_: 1)),
-    "each expert from nothing": (
-        2,
-        lambda run: patch.object(run, "experts", lambda _: run.network),
-    ),
+    "each expert from nothing": (2, lambda _: patch.object(plus, "experts", cold_experts)),
     "the paper's replay": (4, lambda _: patch.object(plus, "train_task", replay.train_task)),
-    "the first model from nothing": (4, lambda _: patch.object(plus, "first_model", fresh_model)),
+    "the first model from nothing": (
+        4,
+        lambda _: patch.object(plus, "first_expert", lambda _: None),
+    ),
     "no head start for old classes": (4, lambda _: patch.object(plus, "HEAD_START", 0)),
     "no Mixup": (4, lambda _: patch.object(plus, "MIXED", 0)),
     "no relabelling": (4, lambda _: patch.object(plus, "relabel", no_relabelling)),
@@ -65,29 +66,22 @@ ROWS: dict[str, tuple[int, Callable[[Run], Any]]] = {
 
 def scores(run: Run) -> list[str]:
     """The FAA on both splits, and the share of the labels that was kept."""
-    checkpoint, cells = run.load(run.tasks[-1], "model.pt"), []
+    cells = []
     for split in "val", "test":
-        hits = [
-            common.classify(checkpoint, run.images(task, name=f"{split}_images.npy"))[0]
-            == run.load(task, f"{split}_labels.npy")
-            for task in run.tasks
-        ]
-        cells.append(evaluate.mean(map(evaluate.percent, hits)))
-    cells.append(evaluate.percent(torch.cat([run.clean(task) for task in run.tasks])))
-    return [f"{cell:.1f}" for cell in cells]
+        scored = HeldOut(run, split)
+        cells.append(mean(percent(scored.hits(scored.learnt, task)) for task in run.tasks))
+    cells.append(percent(torch.cat([run.clean(task) for task in run.tasks])))
+    return ["" if cell is None else f"{cell:.1f}" for cell in cells]
 
 
 def measure(source: Path, first: int, change: Callable[[Run], Any]) -> list[str]:
     with tempfile.TemporaryDirectory(dir=".") as folder:
         work = shutil.copytree(source, Path(folder, "copy"))
-        args = argparse.Namespace(work=work, device=None, task=None, run_all=False)
-        with hold(args) as run, change(run), contextlib.redirect_stdout(io.StringIO()):
+        with hold(work) as run, change(run), contextlib.redirect_stdout(io.StringIO()):
             if run.settings["method"] != "plus" or run.last_learnt() < run.tasks[-1]:
                 raise Refusal(f"{source} is no finished run of plus: use --method plus")
             for stage in range(first, 5):
-                for task in run.todo(stage):
-                    torch.manual_seed(run.seed(stage, task))
-                    methods.in_place_of(STAGES[stage], stage, run)(run, task)
+                STAGES[stage].main(run)
             return scores(run)
 
 

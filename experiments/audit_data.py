@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from folders import arrays, datasets, intake
 from methods import METHODS, backbones, ridge
-from support import arrays, datasets, devices, intake, storage
+from support import devices, storage
 from support.errors import Refusal
 
 noise = import_module("01_make_noisy")

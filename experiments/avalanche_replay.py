@@ -24,7 +24,7 @@ from torch import Tensor
 from torchvision import transforms
 
 import common
-from collection import formats
+from collection.start import look_at
 from methods.baselines import DER_ALPHA
 from support import workdir
 
@@ -63,11 +63,10 @@ def print_faa(run: workdir.Run, model: common.ResNet18) -> None:
     accuracies = []
     for task in run.tasks:
         predicted = common.predict(model, run.images(task, name="test_images.npy")).argmax(1).cpu()
-        accuracies.append(
-            100 * (predicted == run.load(task, "test_labels.npy")).float().mean().item()
-        )
+        hits = predicted == run.load(task, "test_labels.npy")
+        accuracies.append(common.percent(hits))
     print("accuracy by task:", *(f"{value:.1f}" for value in accuracies))
-    print(f"FAA: {np.mean(accuracies):.1f}")
+    print(f"FAA: {common.mean(accuracies):.1f}")
 
 
 def main() -> None:
@@ -76,11 +75,12 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, help="(the run's)")
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--check", action="store_true")
-    args = parser.parse_args(namespace=argparse.Namespace(device=None))
-    run = workdir.Run(args, formats.read(args.work))
+    args = parser.parse_args()
+    run = look_at(args.work)
     run.info["settings"]["epochs"] = args.epochs or run.settings["epochs"]
     torch.manual_seed(run.settings["seed"])
-    recipe, model = run.recipe(1), run.network(len(run.info["class_names"]))
+    recipe = run.recipe(1)
+    model = run.network(len(run.info["class_names"]))
 
     tasks = [TaskImages(run.path(task, "")) for task in run.tasks]
     benchmark = benchmark_from_datasets(train=[as_classification_dataset(task) for task in tasks])

@@ -14,7 +14,7 @@ from experiments.plan import TABLES
 from experiments.tables import Cell, Result, Results, as_markdown
 from support.errors import Refusal, one_line_errors
 
-COLUMNS = TABLES["overview"][2]
+COLUMNS = TABLES["overview"].rows
 NOISES = {
     "0": (0, ""),
     "0.3": (0.3, ""),

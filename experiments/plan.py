@@ -1,5 +1,7 @@
 """The named tables: which runs make each row. sweep.py runs them, and tables.py reports them."""
 
+from typing import NamedTuple
+
 from methods import METHODS
 
 BASELINES = [name for name, method in METHODS.items() if 2 not in method.stages]
@@ -7,47 +9,53 @@ RATES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
 SEARCHED = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03]
 ON_VALIDATION = ["tuning", "lr"]  # the tables that choose settings
 
-# Each table's title, noise rates and rows. A row is what follows --method.
-TABLES: dict[str, tuple[str, list[float], list[str]]] = {
-    "methods": (
+
+class Plan(NamedTuple):
+    title: str
+    rates: list[float]  # of noise
+    rows: list[str]  # each is what follows --method
+
+
+TABLES = {
+    "methods": Plan(
         "The paper's comparison (Tables 2 and 4)",
         RATES,
         ["finetune", "si", "er", "der", "agem", "dscnl", "plus"],
     ),
-    "overview": (
+    "overview": Plan(
         "Ours beside tuned replay",
         [0, 0.3],
         ["er", "derpp", "dscnl", "plus --no-filter", "plus"],
     ),
-    "stronger": ("Baselines that the paper left out", RATES, ["derpp", "er-ace", "joint"]),
-    "frozen": ("On a frozen, pretrained network", [0.3, 0.6], ["frozen"]),
-    "clean": ("With no noise", [0], ["joint", "dscnl", "plus"]),
-    "sampler": (
+    "stronger": Plan("Baselines that the paper left out", RATES, ["derpp", "er-ace", "joint"]),
+    "frozen": Plan("On a frozen, pretrained network", [0.3, 0.6], ["frozen"]),
+    "clean": Plan("With no noise", [0], ["joint", "dscnl", "plus"]),
+    "sampler": Plan(
         "How the memory is sampled (Table 8)",
         RATES,
         ["dscnl --sampler random", "dscnl --sampler reservoir", "dscnl"],
     ),
-    "memory": (
+    "memory": Plan(
         "The memory's size (Tables 10 and 11)",
         RATES,
         ["dscnl --memory 200", "dscnl", "dscnl --memory 1000", "plus --memory 200"],
     ),
-    "views": (
+    "views": Plan(
         "The views behind the votes (Table 12)",
         RATES,
         ["dscnl --views affine", "dscnl --views pixel", "dscnl"],
     ),
-    "parts": (
+    "parts": Plan(
         "Without the filter, and without Mixup",
         RATES,
         ["dscnl --no-filter", "dscnl --beta 0.0", "dscnl"],
     ),
-    "pair": (
+    "pair": Plan(
         "Pair noise",
         [0.2, 0.3],
         ["dscnl --noise-type pair", "plus --noise-type pair", "plus --noise-type pair --no-filter"],
     ),
-    "tuning": (
+    "tuning": Plan(
         "What the paper preset leaves open, on the validation split",
         [0.3],
         [
@@ -56,7 +64,7 @@ TABLES: dict[str, tuple[str, list[float], list[str]]] = {
             *(f"plus --expert-epochs {epochs}" for epochs in [4, 16]),
         ],
     ),
-    "lr": (
+    "lr": Plan(
         "The baselines' learning rates, on the validation split",
         [0.3],
         [f"{method} --lr {lr}" for method in BASELINES for lr in SEARCHED],

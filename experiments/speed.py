@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 
 import common
-from collection import formats
+from collection.start import look_at
 from support import PACKAGE, ROOT, devices, options, storage, workdir
 
 PEER_EPOCHS = 10
@@ -115,7 +115,7 @@ def main() -> None:
         print("Avalanche by worker count:", {count: round(rate) for count, rate in trials.items()})
 
         devices.tune_process()
-        run = workdir.Run(argparse.Namespace(work=work, device=None), formats.read(work))
+        run = look_at(work)
         before = [our_rates(run) for _ in range(ROUNDS)]
         seconds, peer_faa, peer = time_peer(work, PEER_EPOCHS, workers)
         ours, step, bare = torch.tensor(before + [our_rates(run) for _ in range(ROUNDS)]).mean(0)

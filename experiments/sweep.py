@@ -2,6 +2,7 @@
 
     python -m experiments.sweep methods blood --preset small --seeds 0 1 2
     python -m experiments.sweep methods blood --preset paper --print > commands.txt
+    python -m experiments.sweep methods digits --preset small --methods dscnl --vary beta 0.5 2
 
 Finished runs are skipped, and a run starts from another's files as far as their settings agree.
 Any other option, such as --data-dir, goes on to run_all.sh.
@@ -20,10 +21,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from collection import formats
+from collection.start import look_at
 from experiments.plan import ON_VALIDATION, TABLES
 from methods import METHODS
-from support import ROOT, ledger, lock, options, report, storage, workdir
+from support import ROOT, ledger, lock, options, report, sources, storage, workdir
 from support.errors import Refusal, one_line_errors
 
 FROM_DATASET = ["class_order", "tasks", "any_orientation"]
@@ -31,9 +32,10 @@ FROM_DATASET = ["class_order", "tasks", "any_orientation"]
 
 def first_difference(args: argparse.Namespace, other: dict[str, Any]) -> int:
     """The first stage that these arguments would make differently from other settings, or 5."""
-    settings = options.complete(args.preset, options.given(args))
-    differing = [n for n in options.SETTINGS if n in settings and settings[n] != other.get(n)]
-    return min((options.owner(name) for name in differing), default=5)
+    settings = options.complete(METHODS, args.preset, options.given(args))
+    owners = options.owners(METHODS)
+    differing = [name for name in settings if settings[name] != other.get(name)]
+    return min((owners[name] for name in differing if name in owners), default=5)
 
 
 def shared_stages(args: argparse.Namespace, donor: workdir.Run) -> int:
@@ -54,22 +56,24 @@ def shared_stages(args: argparse.Namespace, donor: workdir.Run) -> int:
 def borrow(args: argparse.Namespace) -> None:
     """Start a new working directory from the one beside it that has the most in common."""
     prefix = "".join(args.work.name.rpartition(f"-{args.noise:g}-")[:2])  # the dataset and noise
-    donors = [
-        workdir.Run(argparse.Namespace(work=path.parent, device="cpu"), formats.read(path.parent))
-        for path in sorted(args.work.parent.glob(f"{glob.escape(prefix)}*/run.json"))
-    ]
+    neighbours = sorted(args.work.parent.glob(f"{glob.escape(prefix)}*/run.json"))
+    donors = [look_at(path.parent) for path in neighbours]
     shared = [shared_stages(args, donor) for donor in donors]
     if not (stages := max(shared, default=0)):
         return
-    donor, chosen = donors[shared.index(stages)], options.given(args)
+    donor = donors[shared.index(stages)]
+    chosen = options.given(args)
+    inherited = {n: value for n, value in donor.settings.items() if n not in donor.method.settings}
     steps = [step for step in donor.steps() if step[0] <= stages]
     stamps = [ledger.stamp(*step) for step in steps]
     info = donor.info | {
-        "settings": donor.settings | options.complete(args.preset, chosen),
+        "settings": inherited | options.complete(METHODS, args.preset, chosen),
         "chosen": chosen,
         "device": args.device,
     }
-    names = ["pretrained.pt", *(name for step in steps for name in ledger.outputs(*step))]
+    names = ["pretrained.pt"]
+    for step in steps:
+        names += ledger.outputs(*step) + donor.extras(*step)
     for key, wanted in {"steps": stamps, "written": names, "last_seen": names}.items():
         info[key] = {name: value for name, value in info[key].items() if name in wanted}
     with (
@@ -93,21 +97,40 @@ def is_finished(args: argparse.Namespace) -> bool:
     if "faa" not in results or first_difference(args, results["settings"]) < 5:
         return False
     method = METHODS[results["settings"]["method"]]
-    code = [f"{stage:02} {ledger.code(stage, method)}" for stage in method.stages]
+    code = [f"{stage:02} {sources.checksum(stage)}" for stage in method.stages]
     return bool(results.get("code", code) == code)
+
+
+def rows_for(table: str, methods: list[str] | None) -> list[str]:
+    """These methods' rows. One that the table lacks stands in for the table's first."""
+    rows = [row.split() for row in TABLES[table].rows]
+    if methods is None:
+        return TABLES[table].rows
+    chosen = []
+    for method in methods:
+        own = [row for row in rows if row[0] == method]
+        like_the_first = [row for row in rows if row[0] == rows[0][0]]
+        chosen += [" ".join([method, *row[1:]]) for row in own or like_the_first]
+    return chosen
+
+
+def arguments_of(words: list[str]) -> argparse.Namespace:
+    return options.parse(METHODS, 1, None, ["--run-all", *words])
 
 
 def plan(sweep: argparse.Namespace, more: list[str]) -> list[list[str]]:
     """run_all.sh's arguments for each run of the table."""
-    _, rates, rows = TABLES[sweep.table]
-    rows = [row for row in rows if row.split()[0] in sweep.methods]
-    more = [*more, "--split", "val"] if sweep.table in ON_VALIDATION else more
+    rates = sweep.noise or TABLES[sweep.table].rates
+    rows = [row.split() for row in rows_for(sweep.table, sweep.methods)]
+    for setting, *values in sweep.vary:
+        rows = [[*row, options.flag(setting), value] for row in rows for value in values]
+    if sweep.table in ON_VALIDATION:
+        more = [*more, "--split", "val"]
     runs = []
-    for seed, rate, row in itertools.product(sweep.seeds, sweep.noise or rates, rows):
+    for seed, rate, row in itertools.product(sweep.seeds, rates, rows):
         words = [sweep.dataset, f"{rate:g}", "--preset", sweep.preset, "--seed", seed]
-        words += ["--method", *row.split(), *more]
-        name = options.parse(1, None, ["--run-all", *words]).work.name
-        runs.append([*words, "--work", str(sweep.out / name)])
+        words += ["--method", *row, *more]
+        runs.append([*words, "--work", str(sweep.out / arguments_of(words).work.name)])
     return runs
 
 
@@ -119,19 +142,22 @@ def main() -> None:
     parser.add_argument("--preset", choices=list(options.PRESETS), required=True)
     parser.add_argument("--seeds", nargs="+", default=["0"], help="(0)")
     parser.add_argument("--noise", nargs="+", type=options.noise_rate, help="(the table's rates)")
-    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), help="(the table's)")
+    vary = "a setting and its values, such as: lr 0.001 0.01"
+    parser.add_argument("--vary", nargs="+", action="append", default=[], help=vary)
     parser.add_argument("--out", type=Path, help="where the runs go (runs/<dataset>-<preset>)")
     parser.add_argument("--print", action="store_true", help="list the commands, and run none")
     sweep, more = parser.parse_known_args()
     if taken := {"--seed", "--method", "--work"} & {word.partition("=")[0] for word in more}:
         parser.error(f"the sweep sets {taken.pop()} itself: use --seeds, --methods or --out")
-    sweep.out = sweep.out or Path(
-        "runs", f"{options.dataset_name(sweep.dataset).lower()}-{sweep.preset}"
-    )
+    if any(len(words) < 2 for words in sweep.vary):
+        parser.error(f"--vary takes {vary}")
+    dataset = options.dataset_name(sweep.dataset).lower()
+    sweep.out = sweep.out or Path("runs", f"{dataset}-{sweep.preset}")
 
     failed = []
     for words in plan(sweep, more):
-        args = options.parse(1, None, ["--run-all", *words])
+        args = arguments_of(words)
         command = ["bash", str(ROOT / "run_all.sh"), *words]
         if is_finished(args):
             continue

@@ -1,6 +1,7 @@
 """Turn a sweep's results into Markdown and CSV tables, and the paper's Figures 4 and 5.
 
     python -m experiments.tables runs/blood-small
+    python -m experiments.tables runs/blood-small --against dscnl
 
 Writes tables.md, a CSV for each table, faa.png and tasks.png. A cell is the mean over the seeds
 found, with their standard deviation, and the paper's figure in brackets.
@@ -16,16 +17,20 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from experiments.plan import BASELINES, ON_VALIDATION, RATES, SEARCHED, TABLES
+from experiments.plan import BASELINES, ON_VALIDATION, RATES, SEARCHED, TABLES, Plan
+from methods import METHODS
 from support import figures, options, storage
 from support.errors import Refusal, one_line_errors
 from support.report import PAPER
 
 DETAILED = 0.3  # the noise rate of the paper's Tables 3, 5, 7 and 9
 SCALE = [name for name in options.SETTINGS if name not in [*options.DEFAULTS, "preset", "lr"]]
-CHARTED = TABLES["methods"][2] + TABLES["stronger"][2]
+GAME = ["class_order", "tasks", "noise_type"]
+CHARTED = TABLES["methods"].rows + TABLES["stronger"].rows
+OTHERS = [("test", "other", "Other runs"), ("val", "validation", "Runs on the validation split")]
 
 Result = dict[str, Any]  # a results.json
+Runs = dict[tuple[str, float, str], dict[int, Result]]  # by variant, noise and split, then seed
 
 
 class Cell(NamedTuple):
@@ -66,23 +71,29 @@ class Results:
         files = {path: storage.load(path) for path in sorted(folder.glob("*/results*.json"))}
         files = {path: r for path, r in files.items() if "faa" in r}
         found = list(files.values())
-        for r in found:  # a run of an earlier release lacks the later settings
-            r["settings"] = options.DEFAULTS | r["settings"]
+        for path, r in files.items():
+            if (method := r["settings"]["method"]) not in METHODS:
+                raise Refusal(
+                    f"{path.parent} is a run of {method}: move it, or restore that method"
+                )
+            r["settings"] = options.DEFAULTS | r["settings"]  # an old run lacks the later settings
         if not found:
             raise Refusal(f"{folder} holds no finished run: give the folder that the sweep made")
         if len({(r["dataset"]["md5"], r["settings"]["preset"]) for r in found}) > 1:
             raise Refusal(f"{folder} mixes datasets or presets: keep each in a folder of its own")
-        self.dataset, self.preset = found[0]["dataset"], found[0]["settings"]["preset"]
         first = found[0]["settings"]
-        self.tasks, self.classes = len(first["tasks"]), len(first["class_order"])
+        self.dataset = found[0]["dataset"]
+        self.preset = first["preset"]
+        self.tasks = len(first["tasks"])
+        self.classes = len(first["class_order"])
         # What all the runs share, such as fewer epochs, heads the report and names no row.
         same = [name for name in SCALE if all(r["settings"][name] == first[name] for r in found)]
         self.shared = {name: first[name] for name in same}
         self.naming = [n for n in options.SETTINGS if n not in ["method", "preset", "seed", *same]]
-        self.runs: dict[tuple[str, float, str], dict[int, Result]] = defaultdict(dict)
+        self.runs: Runs = defaultdict(dict)
         places: dict[tuple[Any, ...], Path] = {}
         for path, r in files.items():
-            key = options.variant(r["settings"], self.naming), r["noise"], r["split"]
+            key = options.variant(METHODS, r["settings"], self.naming), r["noise"], r["split"]
             if (first_path := places.setdefault((*key, r["settings"]["seed"]), path)) != path:
                 raise Refusal(
                     f"{first_path.parent} and {path.parent} have the same settings and seed: move "
@@ -92,9 +103,9 @@ class Results:
 
     def name(self, row: str) -> str:
         """A row of the plan, less what is the default anyway."""
-        args = options.parse(1, None, ["-", "0", "--method", *row.split()])
-        settings = options.complete(self.preset, options.given(args))
-        return options.variant(settings, [n for n in self.naming if getattr(args, n) is not None])
+        typed = options.parse(METHODS, 1, None, ["-", "0", "--method", *row.split()]).typed
+        settings = options.complete(METHODS, self.preset, typed)
+        return options.variant(METHODS, settings, [name for name in self.naming if name in typed])
 
     def values(self, row: str, noise: float, *keys: Any, split: str = "test") -> list[Any]:
         runs = self.runs.get((self.name(row), noise, split), {}).values()
@@ -103,29 +114,48 @@ class Results:
     def cell(self, row: str, noise: float, measure: str = "faa", split: str = "test") -> Cell:
         column = PAPER["noise"].index(noise) if noise in PAPER["noise"] else None
         paper = at(PAPER, self.dataset["name"], measure, row, column)
-        return Cell(self.values(row, noise, measure, split=split), paper)
+        return Cell(
+            self.values(row, noise, measure, split=split), paper if split == "test" else None
+        )
 
     def detail(self, name: str) -> Any:
         return PAPER["details"].get(f"{self.dataset['name']} {name}")
 
 
+def faa_table(results: Results, name: str, plan: Plan, split: str) -> Table:
+    cells = {
+        row: [results.cell(row, rate, split=split) for rate in plan.rates] for row in plan.rows
+    }
+    return Table(name, plan.title, ["FAA at noise", *map(str, plan.rates)], cells)
+
+
+def lr_table(results: Results) -> Table:
+    """A row a method, and a column a learning rate."""
+    searched = {noise for _, noise, split in results.runs if split == "val"}
+    noise = 0 if searched == {0} else DETAILED  # a set with noise of its own has none added
+    cells = {
+        method: [results.cell(f"{method} --lr {lr}", noise, split="val") for lr in SEARCHED]
+        for method in BASELINES
+    }
+    return Table("lr", TABLES["lr"].title, ["FAA at learning rate", *map(str, SEARCHED)], cells)
+
+
 def faa_tables(results: Results) -> Iterator[Table]:
-    planned = {results.name(row) for _, _, rows in TABLES.values() for row in rows}
-    unusual = {noise for _, noise, _ in results.runs} - {0, *RATES}
-    others = sorted({row for row, _, split in results.runs if split == "test"} - planned)
-    theirs = sorted({noise for row, noise, _ in results.runs if row in others})
-    for name, (title, rates, rows) in (TABLES | {"other": ("Other runs", theirs, others)}).items():
-        rates = sorted({*rates, *unusual}) if name == "methods" else rates
-        if name == "lr":  # a set with noise of its own is searched with none added
-            searched = {noise for _, noise, split in results.runs if split == "val"}
-            rates = [0] if searched == {0} else rates
+    """The named tables, and for each split one of the runs that are in none of them."""
+    left = set(results.runs)
+    for name, plan in TABLES.items():
         split = "val" if name in ON_VALIDATION else "test"
-        cells = {row: [results.cell(row, rate, split=split) for rate in rates] for row in rows}
-        header = ["FAA at noise", *map(str, rates)]
-        if name == "lr":  # a row a method, and a column a rate
-            header = ["FAA at learning rate", *map(str, SEARCHED)]
-            cells = {m: [cells[f"{m} --lr {lr}"][0] for lr in SEARCHED] for m in BASELINES}
-        yield Table(name, title, header, cells)
+        rates = plan.rates
+        if name == "methods":
+            rates = sorted({*rates, *(noise for _, noise, _ in results.runs if noise)})
+        table = faa_table(results, name, plan._replace(rates=rates), split)
+        yield lr_table(results) if name == "lr" else table
+        left -= {(results.name(row), rate, split) for row in plan.rows for rate in rates}
+
+    for split, name, title in OTHERS:
+        rows = sorted({row for row, _, own in left if own == split})
+        rates = sorted({noise for _, noise, own in left if own == split})
+        yield faa_table(results, name, Plan(title, rates, rows), split)
 
 
 def filter_table(results: Results) -> Table:
@@ -170,7 +200,7 @@ def matrix_rows(
 def all_tables(results: Results) -> list[Table]:
     """Every table that has a measured cell."""
     tasks, classes = results.tasks, results.classes
-    rows = TABLES["methods"][2] + TABLES["sampler"][2][:-1]
+    rows = TABLES["methods"].rows + TABLES["sampler"].rows[:-1]
     accuracy = Table(
         "accuracy",
         f"Accuracy after each task at noise {DETAILED} (Tables 3, 5 and 9)",
@@ -190,17 +220,41 @@ def all_tables(results: Results) -> list[Table]:
     return [t for t in tables if any(cell.values for row in t.rows.values() for cell in row)]
 
 
-def comparison(ours: Results, theirs: Results, names: list[str]) -> Table:
-    """The runs that two folders have in common, seed by seed."""
+def game(result: Result) -> list[Any]:
+    """What two runs must share for their FAAs to be paired."""
+    return [result["dataset"]["md5"], *(result["settings"][name] for name in GAME)]
+
+
+def comparison(ours: Runs, theirs: Runs, names: list[str]) -> Table:
+    """Seed by seed, each run beside its namesake or, if it has none, beside each of theirs."""
     rows = {}
-    for key in sorted(ours.runs.keys() & theirs.runs.keys()):
-        seeds = sorted(ours.runs[key].keys() & theirs.runs[key].keys())
-        new, old = ([side.runs[key][seed]["faa"] for seed in seeds] for side in (ours, theirs))
-        gains = [a - b for a, b in zip(new, old, strict=True)]
-        rows["{}, noise {}, {} split".format(*key)] = [Cell(new), Cell(old), Cell(gains)]
-    if not rows or ours.dataset["md5"] != theirs.dataset["md5"] or ours.shared != theirs.shared:
-        raise Refusal("the two folders have no run in common: run the same sweep into each")
+    for key, new in sorted(ours.items()):
+        variant, noise, split = key
+        partners = [key] if key in theirs else [other for other in theirs if other[1:] == key[1:]]
+        for partner in sorted(partners):
+            old = theirs[partner]
+            seeds = [seed for seed in new if seed in old and game(new[seed]) == game(old[seed])]
+            after = [new[seed]["faa"] for seed in seeds]
+            before = [old[seed]["faa"] for seed in seeds]
+            gains = [a - b for a, b in zip(after, before, strict=True)]
+            pair = variant if partner == key else f"{variant} against {partner[0]}"
+            if seeds:
+                rows[f"{pair}, noise {noise}, {split} split"] = [*map(Cell, [after, before, gains])]
+    if not rows:
+        raise Refusal(f"no run pairs with one of {names[1]}: run both on the same data and seeds")
     return Table("comparison", "Seed by seed", ["FAA", *names, "difference"], rows)
+
+
+def compare(folder: Path, against: str) -> Table:
+    """With another folder's runs, or with this folder's runs of one method."""
+    runs = Results(folder).runs
+    if against not in METHODS:
+        return comparison(runs, Results(Path(against)).runs, [str(folder), against])
+    theirs = {key: runs[key] for key in runs if key[0].split()[0] == against}
+    if any(key[0] == against for key in theirs):  # its own variants are then set against it too
+        theirs = {key: runs[key] for key in runs if key[0] == against}
+    ours = {key: runs[key] for key in runs if key not in theirs}
+    return comparison(ours, theirs, ["this row", against])
 
 
 def as_markdown(rows: list[list[str]]) -> str:
@@ -243,13 +297,16 @@ def faa_chart(results: Results) -> Figure:
     if paper := at(PAPER, results.dataset["name"], "faa", "dscnl"):
         axes.plot(PAPER["noise"], paper, "k--", linewidth=1, label="DSCNL in the paper")
     axes.grid(alpha=0.3)
-    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    if axes.has_data():
+        axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
 
 def tasks_chart(results: Results) -> Figure:
     """Figure 4 for blood, and Figure 5 for path: the average accuracy after each task."""
-    figure, after, lines = Figure((10, 6), layout="constrained"), range(1, results.tasks + 1), {}
+    figure = Figure((10, 6), layout="constrained")
+    after = range(1, results.tasks + 1)
+    lines = {}
     for panel, rate in enumerate(RATES, 1):
         axes = figure.add_subplot(2, 3, panel, title=f"noise {rate}", ylim=(0, 100), xticks=after)
         for index, method in enumerate(CHARTED):
@@ -270,13 +327,13 @@ def main() -> None:
     parser = options.Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="holds a folder for each run")
     parser.add_argument("--out", type=Path, help="where to write (the folder's tables/)")
-    parser.add_argument("--against", type=Path, help="only compare with this folder's runs")
+    parser.add_argument("--against", help="only compare with this method, or this folder")
     args = parser.parse_args()
     if args.against:
-        names = [str(args.folder), str(args.against)]
-        print(markdown(comparison(Results(args.folder), Results(args.against), names)))
+        print(markdown(compare(args.folder, args.against)))
         return
-    results, out = Results(args.folder), args.out or args.folder / "tables"
+    results = Results(args.folder)
+    out = args.out or args.folder / "tables"
     out.mkdir(parents=True, exist_ok=True)
     usual = options.PRESETS[results.preset]
     unusual = options.spell({n: v for n, v in results.shared.items() if usual.get(n, v) != v})

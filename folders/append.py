@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from folders import datasets
 from folders.files import class_key
-from support import datasets, ledger, options
+from folders.intake import Intake, take
+from support import ledger, options
 from support.dataset import MAX_CLASSES, Dataset
 from support.errors import Refusal
-from support.intake import Intake, take
 from support.workdir import Run
 
 
@@ -65,7 +66,7 @@ def add_task(run: Run, task: int, data: Dataset) -> dict[str, Any]:
         entry["memory_before"], info["settings"]["memory"] = run.settings["memory"], run.args.memory
         for record in info["steps"].values():
             (record["inputs"] or {}).pop("memory", None)  # so the earlier tasks stay current
-    options.check(run.settings, first + count)
+    options.check(run.methods, run.settings, first + count)
     info["appended"][task - 1 - len(run.settings["tasks"]) :] = [entry]
     info["tasks"][task - 1 :] = [list(range(first, first + count))]
     info["class_names"][first:] = data.class_names
@@ -75,7 +76,7 @@ def add_task(run: Run, task: int, data: Dataset) -> dict[str, Any]:
     return entry
 
 
-def read_dataset(run: Run) -> Intake:
+def load(run: Run) -> Intake:
     """Read the dataset, and give it a task in run.info unless the run already has it."""
     args, info = run.args, run.info
     if not run.method.grows:

@@ -31,8 +31,11 @@ def last_model(run: Run) -> tuple[dict[str, Any], str] | None:
     task = max((t for t in run.tasks if run.exists(4, t) and run.record(4, t)), default=0)
     if not task:
         return None
-    notes = [f"task {task}'s model is out of date"] * (task > learnt)
-    notes += [f"task {task + 1} is not learnt, so is not predicted"] * (task < run.tasks[-1])
+    notes = []
+    if task > learnt:
+        notes.append(f"task {task}'s model is out of date")
+    if task < run.tasks[-1]:
+        notes.append(f"task {task + 1} is not learnt, so is not predicted")
     return run.load(task, "model.pt") | reading(run.info), ", and ".join(notes)
 
 
@@ -56,7 +59,8 @@ def predict(model: dict[str, Any], source: Path, work: Path, device: torch.devic
     paths = tables.read_paths(source) if tables.is_table(source) else find_images(source)
     images = Spool(paths, model["size"], model["channels"], work)
     images.scale(model["white"])
-    parts, unknown = [], list[str]()
+    parts = []
+    unknown: list[str] = []
     for start in range(0, len(paths), AT_ONCE):
         part = torch.from_numpy(images[start : start + AT_ONCE]).to(device)
         scores, strange = common.answer(model, part)
@@ -68,5 +72,6 @@ def predict(model: dict[str, Any], source: Path, work: Path, device: torch.devic
         for path, k, p, flag in zip(paths, best.tolist(), confidence.tolist(), unknown, strict=True)
     ]
     storage.save(work / "predictions.csv", [["path", "label", "confidence", "unknown"], *rows])
-    strangers = f", {unknown.count('true')} of them unlike anything learnt" * ("true" in unknown)
-    print(f"wrote {work / 'predictions.csv'}: {len(rows)} image(s){strangers}")
+    strangers = unknown.count("true")
+    note = f", {strangers} of them unlike anything learnt" if strangers else ""
+    print(f"wrote {work / 'predictions.csv'}: {len(rows)} image(s){note}")

@@ -18,6 +18,26 @@ def suspects(run: Run, task: int, confidence: Tensor, clean: Tensor) -> list[lis
     ]
 
 
+def report_task(run: Run, task: int) -> None:
+    """Add the list and the estimated noise to what a filter has saved, and say what it kept."""
+    clean = run.clean(task)
+    kept = int(clean.sum())
+    confidence = (
+        run.load(task, "confidence.npy") if run.is_drafted(task, "confidence.npy") else clean
+    )
+    run.save(task, "suspects.csv", suspects(run, task, confidence.float(), clean))
+
+    fitted = (
+        run.load(task, "filter.json") if run.is_drafted(task, "filter.json") else {"mixtures": []}
+    )
+    noise = 1 - kept / len(clean) if run.settings["filter"] else None
+    run.save(task, "filter.json", {"estimated_noise": noise} | fitted)
+    for k in fitted.get("unlearnt", []):
+        name = run.info["class_names"][run.classes(task)[k]]
+        print(f"task {task}: the expert did not learn {name!r}, so all its labels are kept")
+    print(f"task {task}: kept {kept} of {len(clean)} images ({kept / len(clean):.1%})")
+
+
 def follow_renames(run: Run, task: int, paths: dict[str, list[str]]) -> None:
     """The same images have other names, or lie elsewhere. paths is by the file that lists them."""
     renamed = [

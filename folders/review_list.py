@@ -58,8 +58,8 @@ def of_training(run: Run, task: int, model: dict[str, Any] | None) -> list[Opini
 
 def of_held_out(held_out: HeldOut, model: dict[str, Any]) -> list[Opinion]:
     found = []
-    for task, labels in held_out.by_task(held_out.labels).items():
-        scores = scores_of(held_out.run, model, task, held_out.split, labels >= 0)
+    for task, labels in held_out.labels.items():
+        scores = held_out.scores(held_out.learnt, task)
         confidence = common.of_label(scores, common.positions(labels, model["classes"]))
         columns = confidence >= DOUBT, confidence, labels, likeliest_other(model, scores, labels)
         found += opinions(held_out.run, task, held_out.split, *columns)
@@ -78,14 +78,14 @@ def draw(run: Run, listed: list[Opinion], cut: int) -> None:
     sheets.draw(tiles, title, run.work / "suspects.png")
 
 
-def write(run: Run, filtered: list[int], learnt: int) -> None:
-    model, listed = run.load(learnt, "model.pt") if learnt else None, []
+def write(run: Run, filtered: list[int], tested: HeldOut) -> None:
+    model = run.load(tested.learnt, "model.pt") if tested.learnt else None
+    listed = []
     for task in filtered:
         if run.has(task, "labels.npy", "confidence.npy"):
             listed += of_training(run, task, model)
-    for split in "val", "test":
-        if model and filtered:
-            listed += of_held_out(HeldOut(run, learnt, split), model)
+    if model and filtered:
+        listed += of_held_out(HeldOut(run, "val"), model) + of_held_out(tested, model)
     if not listed:
         (run.work / "suspects.png").unlink(missing_ok=True)  # it may show deleted images
         return

@@ -1,51 +1,34 @@
 """Which function each method puts in place of which stage, and with which defaults.
 
 Nothing else asks which method is running. A new method is a file in this folder and a row here.
+support/method.py says what a row can hold.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from support.workdir import Run
+from support.method import PAPER, Method, Methods, Setting
 
-PAPER = ""  # the stage's own function
-
-
-@dataclass(frozen=True)
-class Method:
-    # For each stage that it has: "file.function", and any first arguments after spaces.
-    # The function takes (run, task), and reads and writes that task's files.
-    stages: dict[int, str]
-    filter: str = PAPER  # in place of dscnl_filter, within the paper's stage 02
-    unused: tuple[str, ...] = ()  # settings that mean nothing to it
-    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)  # by preset
-    pretrained: str | None = None  # a timm model that it has in place of the ResNet18
-    warm: bool = False  # its expert starts from the previous task's
-    grows: bool = True  # its head takes the classes of an --append
-    scores: str = (
-        PAPER  # scores a task's stored images sooner than from their pixels, or gives None
-    )
-    at_once: bool = False  # it makes one model from all the tasks
-    beside: str = ""  # the paper's method whose figures are shown beside its own
+__all__ = ["FOR_OWN_IMAGES", "METHODS", "PAPER", "Method", "Setting", "load"]
 
 
 def baseline(function: str, lr: float | None = None, at_once: bool = False) -> Method:
     """lr is the rate under the small preset, where validation found better than the preset's."""
-    unused, defaults = ("beta", "sampler", "views", "filter"), {"small": {"lr": lr}} if lr else {}
     return Method(
-        {4: f"baselines.{function}"}, PAPER, unused, defaults, grows=False, at_once=at_once
+        {4: f"baselines.{function}"},
+        unused=("beta", "sampler", "views", "filter"),
+        defaults={"small": {"lr": lr}} if lr else {},
+        grows=False,
+        at_once=at_once,
     )
 
 
-METHODS = {
+METHODS: Methods = {
     "dscnl": Method({2: PAPER, 3: PAPER, 4: PAPER}),
     "plus": Method(
-        {2: PAPER, 3: PAPER, 4: "plus.train_task"},
-        filter="plus.plus_filter",
+        {2: "plus.filter_task", 3: PAPER, 4: "plus.train_task"},
         unused=("beta",),
         defaults={
             "paper": {"expert_epochs": 8, "expert_lr": 1e-3},
@@ -78,17 +61,3 @@ def load(entry: str) -> Callable[..., Any]:
     name, *arguments = entry.split()
     file, function = name.split(".")
     return partial(getattr(import_module(f".{file}", __name__), function), *arguments)
-
-
-def in_place_of(papers: Callable[..., Any], stage: int, run: "Run") -> Callable[..., Any]:
-    """The paper's function for a stage, or the one that the run's method puts in its place."""
-    entry = run.method.stages[stage]
-    return papers if entry == PAPER else load(entry)
-
-
-def filter_in_place_of(papers: Callable[..., Any], run: "Run", task: int) -> Callable[..., Any]:
-    """The same for the filter within stage 02. Any gets help with a lone or rare class."""
-    if not run.settings["filter"]:
-        return partial(papers, keep_all=True)
-    own = papers if run.method.filter == PAPER else load(run.method.filter)
-    return partial(load("rare.filter_task"), run, task, own)

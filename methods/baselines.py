@@ -50,7 +50,8 @@ def with_gradient(wanted: Tensor, parameters: list[Any]) -> Tensor:
 def reservoir(held: int, offered: int, new: int, size: int) -> Tensor:
     """Which of the held and then the new samples to hold: each ever offered is as likely as any."""
     slots = list(range(held))
-    places = (torch.rand(new, dtype=torch.float64) * (offered + 1 + torch.arange(new))).long()
+    offered_so_far = offered + 1 + torch.arange(new)
+    places = (torch.rand(new, dtype=torch.float64) * offered_so_far).long()
     for sample, place in enumerate(places.tolist(), held):
         if len(slots) < size:
             slots.append(sample)
@@ -61,9 +62,8 @@ def reservoir(held: int, offered: int, new: int, size: int) -> Tensor:
 
 def project(gradient: Tensor, reference: Tensor) -> Tensor:
     """A-GEM: remove the part of the gradient that would raise the memory's loss."""
-    return (
-        gradient - (gradient @ reference).clamp(max=0) / (reference @ reference + 1e-30) * reference
-    )
+    harm = (gradient @ reference).clamp(max=0)
+    return gradient - harm / (reference @ reference + 1e-30) * reference
 
 
 def importance(path: Tensor, moved: Tensor, xi: float = SI_XI) -> Tensor:
@@ -80,7 +80,9 @@ def replay_loss(method: str, logits: Tensor, y: Tensor, old: Tensor, stored: Car
         new = F.cross_entropy(logits.masked_fill(absent, -torch.inf), y)
         return new + F.cross_entropy(old, stored["labels"])
     loss = F.cross_entropy(logits, y) + DER_ALPHA * F.mse_loss(old, stored["logits"])
-    return loss + DERPP_BETA * F.cross_entropy(old, stored["labels"]) if method == "derpp" else loss
+    if method == "derpp":
+        loss = loss + DERPP_BETA * F.cross_entropy(old, stored["labels"])
+    return loss
 
 
 # ---- The shared loop ----
@@ -90,10 +92,12 @@ def train(
     method: str, model: ResNet18, images: Tensor, labels: Tensor, carried: Carried, recipe: Recipe
 ) -> Carried:
     """Train on one task. Returns what SI carries on to the next."""
-    steps, parameters = recipe.epochs * recipe.epoch_steps(len(labels)), list(model.parameters())
+    steps = recipe.epochs * recipe.epoch_steps(len(labels))
+    parameters = list(model.parameters())
     trainer = recipe.trainer(model, recipe.lr, steps, "model")
     start = flat(parameters)
-    path, omega = torch.zeros_like(start), carried.get("omega", torch.zeros_like(start))
+    path = torch.zeros_like(start)
+    omega = carried.get("omega", torch.zeros_like(start))
     view = partial(common.augment, any_orientation=recipe.any_orientation, mirror=recipe.mirror)
 
     def draw() -> tuple[Tensor, Carried]:
@@ -101,10 +105,10 @@ def train(
         stored = {name: carried[name][rows] for name in ["labels", "logits"]}
         return view(carried["images"][rows]), stored
 
-    for batch in common.batches(
-        torch.arange(len(labels), device=labels.device), recipe.batch_size, steps
-    ):
-        x, y = view(images[batch]), labels[batch]
+    everything = torch.arange(len(labels), device=labels.device)
+    for batch in common.batches(everything, recipe.batch_size, steps):
+        x = view(images[batch])
+        y = labels[batch]
         if method in REPLAYING and carried:
             replayed, stored = draw()
             logits, old = model(torch.cat([x, replayed])).chunk(2)
@@ -114,23 +118,30 @@ def train(
         if method == "agem" and carried:
             replayed, stored = draw()
             reference = gradient(F.cross_entropy(model(replayed), stored["labels"]), parameters)
-            trainer.step(with_gradient(project(gradient(loss, parameters), reference), parameters))
+            projected = project(gradient(loss, parameters), reference)
+            trainer.step(with_gradient(projected, parameters))
         elif method == "si":
-            before, g = flat(parameters), gradient(loss, parameters)
-            trainer.step(with_gradient(g + 2 * SI_C * omega * (before - start), parameters))
+            before = flat(parameters)
+            g = gradient(loss, parameters)
+            pull_back = 2 * SI_C * omega * (before - start)  # the gradient of SI's penalty
+            trainer.step(with_gradient(g + pull_back, parameters))
             path -= g * (flat(parameters) - before)
         else:
             trainer.step(loss)
-    return {"omega": omega + importance(path, flat(parameters) - start)} if method == "si" else {}
+    if method != "si":
+        return {}
+    return {"omega": omega + importance(path, moved=flat(parameters) - start)}
 
 
 def remember(
     carried: Carried, model: ResNet18, images: Tensor, labels: Tensor, size: int
 ) -> Carried:
     """The reservoir after a task. A new entry's logits are those of this moment."""
-    held, offered = len(carried.get("labels", [])), carried.get("offered", 0)
+    held = len(carried.get("labels", []))
+    offered = carried.get("offered", 0)
     slots = reservoir(held, int(offered), len(labels), size).to(labels.device)
-    kept, rows = slots[slots < held], slots[slots >= held] - held
+    kept = slots[slots < held]
+    rows = slots[slots >= held] - held
     new = {
         "images": images[rows],
         "labels": labels[rows],
@@ -142,13 +153,17 @@ def remember(
 
 
 def train_task(method: str, run: Run, task: int) -> None:
-    everyone, recipe, size = run.seen(run.tasks[-1]), run.recipe(task), run.settings["memory"]
+    everyone = run.seen(run.tasks[-1])
+    recipe = run.recipe(task)
+    size = run.settings["memory"]
     if task == 1:
-        model, carried = run.network(len(everyone)), {}
+        model = run.network(len(everyone))
+        carried = {}
     else:
         model = ResNet18.restore(run.load(task - 1, "model.pt")).to(run.device)
         carried = {k: v.to(run.device) for k, v in run.load(task - 1, "carried.pt").items()}
-    images, labels = run.images(task), common.positions(run.labels(task), everyone).to(run.device)
+    images = run.images(task)
+    labels = common.positions(run.labels(task), everyone).to(run.device)
 
     if method == "er-ace":  # replay alone sets new classes against old, so it must hold them
         after = remember(carried, model, images, labels, size)
@@ -163,7 +178,9 @@ def train_task(method: str, run: Run, task: int) -> None:
 
 def train_jointly(run: Run, task: int) -> None:
     """One model, from every task's images at once."""
-    seen, labels = run.seen(task), torch.cat([run.labels(each) for each in run.tasks])
-    model, labels = run.network(len(seen)), common.positions(labels, seen).to(run.device)
+    seen = run.seen(task)
+    labels = torch.cat([run.labels(each) for each in run.tasks])
+    labels = common.positions(labels, seen).to(run.device)
+    model = run.network(len(seen))
     train("finetune", model, run.images(*run.tasks), labels, {}, run.recipe(task))
     run.save(task, "model.pt", model.checkpoint(seen))

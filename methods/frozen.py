@@ -9,18 +9,21 @@ Stage 04 writes model.pt: the network, the head, and the sums that the head was 
 features.pt was deleted, the next task goes on from those sums.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 import common
-from folders import review
 from methods import label_check, ridge
 from methods.backbones import Extractor, Network, as_network
 from methods.label_check import KEEP, KEPT, LEFT_OUT, OPEN, Labels
 from support import storage
-from support.workdir import Run
+
+if TYPE_CHECKING:
+    from support.workdir import Run
 
 TASK = 2**32  # an image's id is its task times this, plus its row
 
@@ -60,7 +63,8 @@ def load_bank(run: Run, task: int) -> tuple[Bank, bool]:
     bank = run.load(task, "features.pt")
     if not run.has(task, "clean.npy", "labels.npy"):
         return bank, False
-    clean, own = run.clean(task), (bank["ids"] // TASK == task).nonzero()[:, 0]
+    clean = run.clean(task)
+    own = common.rows_of(bank["ids"] // TASK == task)
     edited = clean != (bank["confidence"][own] >= KEEP)
     bank["verdicts"][own[edited]] = torch.where(clean[edited], KEPT, LEFT_OUT)
     return bank, bool(edited.any())
@@ -77,7 +81,8 @@ def carried(run: Run, task: int) -> Bank:
 
 
 def check_task(run: Run, task: int) -> None:
-    bank, seen = carried(run, task), run.seen(task)
+    bank = carried(run, task)
+    seen = run.seen(task)
     labels = common.positions(run.labels(task), seen)
     new = {
         "features": features_of(run, network_of(run), task, "images.npy"),
@@ -89,17 +94,12 @@ def check_task(run: Run, task: int) -> None:
     bank = judge(bank, len(seen), run.settings["filter"])
 
     confidence = bank["confidence"][bank["ids"] // TASK == task]
-    clean = confidence >= KEEP
-    noise = 1 - clean.float().mean().item() if run.settings["filter"] else None
     run.save(task, "features.pt", bank)
-    run.save(task, "clean.npy", clean)
+    run.save(task, "clean.npy", confidence >= KEEP)
     run.save(task, "confidence.npy", confidence)
-    run.save(task, "filter.json", {"estimated_noise": noise, "mixtures": []})
-    run.save(task, "suspects.csv", review.suspects(run, task, confidence, clean))
+    run.save(task, "filter.json", {"mixtures": []})
     for caution in label_check.cautions(bank["head"], [run.info["class_names"][k] for k in seen]):
         print(f"task {task}: {caution}")
-    kept = bank["confidence"] >= KEEP
-    print(f"task {task}: kept {int(kept.sum())} of the {len(kept)} labels so far")
 
 
 def learn_task(run: Run, task: int) -> None:
@@ -115,7 +115,8 @@ def learn_task(run: Run, task: int) -> None:
 
 def answer(checkpoint: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor]:
     """Each image's class probabilities, and whether it is unlike anything learnt."""
-    head, (count, size, _, channels) = checkpoint["head"], images.shape
+    head = checkpoint["head"]
+    count, size, _, channels = images.shape
     extract = Extractor(checkpoint["network"], size, channels, images.device)
     features = extract(count, images.__getitem__)
     return label_check.probabilities(head, features), ridge.unknown(head, features)

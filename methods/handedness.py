@@ -3,6 +3,8 @@
 That holds for most photographs and many scans, but not for digits, letters or a chest's X-ray.
 """
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -42,7 +44,7 @@ def may_mirror(images: np.ndarray, labels: np.ndarray) -> bool:
         rows = np.flatnonzero(labels == label)
         if len(rows) < FEWEST:
             return False
-        rows = rows[:: -(-len(rows) // MOST)]
+        rows = rows[:: math.ceil(len(rows) / MOST)]
         x = F.adaptive_avg_pool2d(common.to_float(torch.from_numpy(images[rows])), SIDE)
         seen, mirrored = describe(network, torch.cat([x, x.flip(3)])).chunk(2)
         if is_handed(seen - mirrored):

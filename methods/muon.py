@@ -16,11 +16,14 @@ def whitening(grams: Tensor) -> Tensor:
     These are three of Muon's Newton-Schulz steps, taken on X X', which is far smaller than X.
     """
     squares = grams.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-14
-    gram, eye = grams / squares, torch.eye(grams.shape[1], device=grams.device)
+    gram = grams / squares
+    eye = torch.eye(grams.shape[1], device=grams.device)
     steps: list[Tensor] = []
     for _ in range(3):
-        gram = steps[-1] @ gram @ steps[-1] if steps else gram
-        steps.append(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315).add_(eye, alpha=3.4445))
+        if steps:
+            gram = steps[-1] @ gram @ steps[-1]
+        step = gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315)  # b G + c G G
+        steps.append(step.add_(eye, alpha=3.4445))  # + a I
     return steps[2] @ steps[1] @ steps[0] * squares.rsqrt()
 
 
@@ -51,7 +54,8 @@ class MuonTrainer(Trainer):
             aheads = []
             for kernel, momentum in momenta.items():
                 assert kernel.grad is not None
-                gradient, kernel.grad = as_matrix(kernel.grad), None  # AdamW now passes it by
+                gradient = as_matrix(kernel.grad)
+                kernel.grad = None  # AdamW now passes it by
                 momentum.lerp_(gradient, 1 - MOMENTUM)
                 aheads.append(gradient.lerp_(momentum, MOMENTUM))  # Nesterov
             whitened = whitening(torch.stack([ahead @ ahead.T for ahead in aheads]))

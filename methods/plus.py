@@ -4,10 +4,12 @@ In stage 02 it also writes beliefs.npy, which stage 04 reads: each image's proba
 the task's classes, and of none of them. docs/plus.md explains the method.
 """
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +17,11 @@ from torch import Tensor
 
 import common
 from common import Recipe, ResNet18, of_label
-from methods.rare import NewExpert, train_on
-from support.workdir import Run
+from methods.experts import NewExpert, experts, sieve, train_to_the_end
 
-sieve: Any = import_module("02_filter")
+if TYPE_CHECKING:
+    from support.workdir import Run
+
 replay: Any = import_module("04_replay_train")
 
 FLIP = 0.1  # the chance that its expert allows for a wrong label on one of its own classes
@@ -45,10 +48,13 @@ class Selection(sieve.Selection):  # type: ignore[misc]
 
 def outsider_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """-log P(given label), when the last output stands for outsiders, whose labels are random."""
-    classes, p = logits.shape[1] - 1, logits.softmax(1)
-    own, outsider = of_label(p, labels), p[:, -1]
+    classes = logits.shape[1] - 1
+    p = logits.softmax(1)
+    own = of_label(p, labels)
+    outsider = p[:, -1]
     rest = 1 - own - outsider
-    return -((1 - FLIP) * own + FLIP * rest / (classes - 1) + outsider / classes).log().mean()
+    p_label = (1 - FLIP) * own + FLIP * rest / (classes - 1) + outsider / classes
+    return -p_label.log().mean()
 
 
 def miss_rates(sureness: Tensor, missed: Tensor) -> Tensor:
@@ -66,27 +72,50 @@ def beliefs_from(probabilities: Tensor, labels: Tensor, others: int) -> Tensor:
     An image is clear, and of the predicted class, or the prediction is a guess. A guess is on an
     outsider or on a hard image, and the flips among the clear images limit how many are outsiders.
     """
-    classes, (sureness, predicted) = probabilities.shape[1], probabilities.max(1)
-    missed, chance = predicted != labels, 1 - 1 / classes
-    flips, misses = torch.zeros(2, len(labels), device=labels.device)
+    classes = probabilities.shape[1]
+    chance = 1 - 1 / classes  # how often a blind guess misses
+    sureness, predicted = probabilities.max(1)
+    missed = predicted != labels
+
+    # How often such a prediction misses, and how often a clear one does.
+    misses = torch.zeros_like(sureness)
+    flips = torch.zeros_like(sureness)
     unlearnt = sieve.unlearnt(probabilities, labels)
     for k in predicted.unique().tolist():  # people's mistakes often run one way
         own = predicted == k
         misses[own] = miss_rates(sureness[own], missed[own])
         if k not in unlearnt:
-            flips[own] = sieve.flip_rate(probabilities[own], labels[own])[0]
+            flips[own], _ = sieve.flip_rate(probabilities[own], labels[own])
     guess = ((misses - flips) / (chance - flips)).clamp(0, 1)[:, None]
-    _, most = sieve.flip_rate(probabilities, labels, sieve.CAUTION)
-    outsiders = sieve.noise_rate(most, classes, others) * others / (classes + others - 1)
+
+    # The share of the guesses that outsiders can account for.
+    _, most_flips = sieve.flip_rate(probabilities, labels, sieve.CAUTION)
+    most_noise = sieve.noise_rate(most_flips, classes, others)
+    outsiders = most_noise * others / (classes + others - 1)
     # That share is rough, as classes differ in size: three quarters count as all, and one as none.
     explained = float((2 * outsiders / (guess.mean() + 1e-9) - 0.5).clamp(0, 1))
 
     # Each way in which the image could be, times the chance of its label if it were.
-    clear = (1 - guess) * torch.where(missed, flips / (classes - 1), 1 - flips)[:, None]
+    label_if_clear = torch.where(missed, flips / (classes - 1), 1 - flips)[:, None]
+    clear = (1 - guess) * label_if_clear
     guessed = SEEN * guess / classes
-    hard, outsider = guessed * (1 - explained) + 1e-9, guessed * explained
+    hard = guessed * (1 - explained) + 1e-9
+    outsider = guessed * explained
     inside = clear * F.one_hot(predicted, classes) + hard * F.one_hot(labels, classes)
     return F.normalize(torch.cat([inside, outsider], dim=1), p=1)
+
+
+def beliefs_among_many(held_out: Tensor, labels: Tensor, others: int) -> Tensor:
+    """With many classes and few outsiders, a miss is far more often a flip than a hard image.
+
+    So the paper's count decides, and a rejected image is of the class that it was predicted as.
+    """
+    expected = sum(sieve.expected_clean_counts(held_out, labels, others))
+    sureness, predicted = held_out.max(1)
+    odds = of_label(held_out, labels) / (sureness + 1e-30)  # 1 where the expert agrees
+    clean = odds >= odds.topk(max(expected, 1)).values[-1]
+    believed = torch.where(clean, labels, predicted)
+    return F.one_hot(believed, held_out.shape[1] + 1).float()
 
 
 def plus_filter(
@@ -99,27 +128,31 @@ def plus_filter(
     """Takes what dscnl_filter does, and gives its beliefs as well."""
     images = common.as_images(images)
     labels = common.as_labels(labels, images).unique(return_inverse=True)[1]
-    classes, everything = int(labels.max()) + 1, torch.arange(len(labels), device=labels.device)
+    classes = int(labels.max()) + 1
     if classes < 2:
         raise ValueError("the filter tells classes apart, so it needs labels of two or more")
 
     def learn(pool: Tensor) -> Any:
         expert = new_expert(classes + 1).to(images.device)
         steps = max(math.ceil(len(pool) / recipe.batch_size), FEWEST_STEPS)
-        own = replace(recipe, batch_size=max(math.ceil(len(pool) / steps), 2))
-        train_on(expert, images, labels, pool, own, recipe.epochs * steps, outsider_loss)
+        batch_size = max(math.ceil(len(pool) / steps), 2)
+        own = replace(recipe, batch_size=batch_size)
+        train_to_the_end(expert, images, labels, pool, own, recipe.epochs * steps, outsider_loss)
         common.refresh_batch_norm(expert, images)
         return expert
 
-    expert = learn(everything)
+    expert = learn(torch.arange(len(labels), device=labels.device))
     # A label that is learnt by heart leaves no evidence. Where that is near, hold each label out.
-    if sum(weights.numel() for weights in expert.parameters()) > BY_HEART * len(labels):
+    weights = sum(own.numel() for own in expert.parameters())
+    many = classes >= sieve.MANY and classes > others
+    if many or weights > BY_HEART * len(labels):
         probabilities = sieve.cross_validate(images, labels, learn, recipe.turns, FOLDS)
     else:
         probabilities = common.probabilities(expert, images, recipe.turns)[:, :classes]
 
-    beliefs = beliefs_from(probabilities, labels, others)
-    history = of_label(probabilities, labels) + (1 - probabilities.sum(1)) / classes
+    beliefs = (beliefs_among_many if many else beliefs_from)(probabilities, labels, others)
+    p_outsider = 1 - probabilities.sum(1)
+    history = of_label(probabilities, labels) + p_outsider / classes
     unlearnt = sieve.unlearnt(probabilities, labels)
     kept = torch.isin(labels, labels.new_tensor(unlearnt))
     kept[sieve.surest_of_each_class(history, labels)] = True
@@ -130,6 +163,19 @@ def plus_filter(
     return Selection(expert, clean, confidence, history[None], [], unlearnt, beliefs=beliefs)
 
 
+def filter_task(run: Run, task: int) -> None:
+    images = run.images(task)
+    labels = common.positions(run.labels(task), run.classes(task))
+    new_expert = experts(run, task)
+    recipe = run.recipe(task, "expert_")
+    if run.settings["filter"]:
+        found = plus_filter(images, labels, new_expert, recipe, run.others(task))
+        run.save(task, "beliefs.npy", found.beliefs)
+    else:
+        found = sieve.dscnl_filter(images, labels, new_expert, recipe, keep_all=True)
+    sieve.save_selection(run, task, found)
+
+
 # ---- The replay. The head's last output means "a class still to come" ----
 
 
@@ -138,7 +184,8 @@ def obey(beliefs: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     given = F.one_hot(labels, beliefs.shape[1]).float()
     rejected = F.normalize((beliefs + 1e-9) * (1 - given), p=1, dim=1)
     overruled = clean != (of_label(beliefs, labels) > 0.5)
-    return torch.where(overruled[:, None], torch.where(clean[:, None], given, rejected), beliefs)
+    as_ruled = torch.where(clean[:, None], given, rejected)
+    return torch.where(overruled[:, None], as_ruled, beliefs)
 
 
 def relabel(beliefs: Tensor, opinion: Tensor) -> Tensor:
@@ -177,7 +224,9 @@ def balanced_replay(
     steps = recipe.epochs * recipe.epoch_steps(len(new))
     replayed = round(MEMORY_SHARE * recipe.batch_size) if stored else 0
     # Each pool, and how much of a batch it fills.
-    parts = [(new, recipe.batch_size - replayed)] + [(memory, replayed)] * bool(stored)
+    parts = [(new, recipe.batch_size - replayed)]
+    if stored:
+        parts.append((memory, replayed))
     # With the log of each class's share added in training, the bare head favours none of them.
     counts = torch.stack([size * targets[pool].mean(0) for pool, size in parts]).sum(0)
     log_prior = (counts + 1e-3).log()
@@ -187,9 +236,12 @@ def balanced_replay(
     weight[-1] = UNSEEN_WEIGHT
 
     trainer = recipe.trainer(model, recipe.lr, steps, "model")
-    for batch in torch.cat([common.batches(pool, size, steps) for pool, size in parts], dim=1):
-        x, y = common.augment(images[batch], recipe.any_orientation, recipe.mirror), targets[batch]
-        if mixed := int(MIXED * replayed):
+    batches = torch.cat([common.batches(pool, size, steps) for pool, size in parts], dim=1)
+    mixed = int(MIXED * replayed)
+    for batch in batches:
+        x = common.augment(images[batch], recipe.any_orientation, recipe.mirror)
+        y = targets[batch]
+        if mixed:
             lam = replay.draw_lambda(mixed, replay.ALPHA, x.device)
             x[-mixed:], y[-mixed:] = replay.mixup(x[-mixed:], y[-mixed:], lam)
         logits = model(x)
@@ -199,33 +251,42 @@ def balanced_replay(
         trainer.step(loss)
 
 
-def first_model(run: Run) -> ResNet18:
+def first_expert(run: Run) -> ResNet18 | None:
     """The first task's expert, if it learnt every class. If not, it only knows labels by heart."""
-    classes = len(run.classes(1))
     if not run.settings["filter"] or run.load(1, "filter.json").get("unlearnt"):
-        return run.network(classes + 1)
-    expert = ResNet18.restore(run.load(1, "expert.pt")).to(run.device)
-    model: ResNet18 = replay.grow(expert, classes, classes + 1)
-    return model
+        return None
+    return ResNet18.restore(run.load(1, "expert.pt")).to(run.device)
 
 
 def train_task(run: Run, task: int) -> None:
-    seen, recipe, given = run.seen(task), run.recipe(task), run.labels(task)
+    seen = run.seen(task)
+    outputs = len(seen) + 1
+    recipe = run.recipe(task)
+    given = run.labels(task)
     if task == 1:
-        images, labels, opinion, prior, model = run.images(task), given, None, [], first_model(run)
+        images = run.images(task)
+        labels = given
+        prior = []
+        opinion = None
+        expert = first_expert(run)
+        model = replay.grow(expert, len(seen), outputs) if expert else run.network(outputs)
     else:
-        memory, checkpoint = run.load(task - 1, "memory.pt"), run.load(task - 1, "model.pt")
+        memory = run.load(task - 1, "memory.pt")
         images = run.images(task, extra=memory["images"])
-        labels, prior = torch.cat([given, memory["labels"]]), checkpoint["prior"]
+        labels = torch.cat([given, memory["labels"]])
+        checkpoint = run.load(task - 1, "model.pt")
+        prior = checkpoint["prior"]
         previous = ResNet18.restore(checkpoint).to(run.device)
         opinion = common.probabilities(previous, images, recipe.turns)
-        model = replay.grow(previous, len(prior), len(seen) + 1)
+        model = replay.grow(previous, len(prior), outputs)
 
-    targets = F.one_hot(common.positions(labels, seen).to(run.device), len(seen) + 1).float()
+    targets = F.one_hot(common.positions(labels, seen).to(run.device), outputs).float()
     if run.settings["filter"]:  # the memory's labels stay as they are
         own = common.positions(given, run.classes(task))
         beliefs = obey(run.load(task, "beliefs.npy"), own, run.clean(task)).to(run.device)
-        targets[: len(own)] = beliefs if opinion is None else relabel(beliefs, opinion[: len(own)])
+        if opinion is not None:
+            beliefs = relabel(beliefs, opinion[: len(given)])
+        targets[: len(given)] = beliefs
     stored = len(labels) - len(given)
     # A task that is no larger than the memory is learnt by heart too, and has no lead to offset.
     stands_for = sum(prior) / stored if len(given) > stored > 0 else 1

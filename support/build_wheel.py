@@ -12,6 +12,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 FOLDERS = ["collection", "methods", "folders", "support", "experiments", "tests", "docs"]
+LEFT_OUT = ["__pycache__", "results", "old_runs"]
 OURS = "(common|collection|methods|folders|support|experiments)"
 
 
@@ -26,9 +27,7 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
         root, self.folder = Path(self.root), tempfile.TemporaryDirectory()
         package = Path(self.folder.name)
         for name in FOLDERS:
-            shutil.copytree(
-                root / name, package / name, ignore=shutil.ignore_patterns("__pycache__")
-            )
+            shutil.copytree(root / name, package / name, ignore=shutil.ignore_patterns(*LEFT_OUT))
         for path in [*root.glob("0[1-5]_*.py"), root / "common.py", root / "run_all.sh"]:
             shutil.copy(path, package)
         shutil.copy(root / "support/api.py", package / "__init__.py")

@@ -6,20 +6,19 @@
 - A file that was edited by hand is set aside before it is replaced.
 """
 
-import ast
-import re
 import shutil
-import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from methods import METHODS, Method
-from support import ROOT, __version__, options, storage
+from support import options, storage
+from support.errors import Refusal
+from support.method import Method, Methods
+from support.sources import release
 
-# What each stage may write in a task's folder. A step is finished while the first is there.
+# What our stages write in a task's folder. A step is finished while the first is there. Any other
+# file that a step saves is noted in its record.
 OUTPUTS = {
     1: "labels.npy images.npy true_labels.npy val_images.npy val_labels.npy test_images.npy "
     "test_labels.npy paths.json val_paths.json test_paths.json decoys.npy "
@@ -32,7 +31,7 @@ OUTPUTS = {
 BUILT_ON = "labels.npy clean.npy expert.pt beliefs.npy memory.pt model.pt carried.pt features.pt"
 BULK = ("images.npy", "features.npy")  # too large to read at every command, and never edited
 REPORTS = "results.json results_val.json confidence.png suspects.png memory.png accuracy.png "
-REPORTS += "confusion.png task*/predictions.npy"
+REPORTS += "confusion.png accuracy_val.png confusion_val.png task*/predictions.npy"
 PREVIOUS = "previous.pt"  # the model that --predict uses while an --overwrite is unfinished
 PREFIXES = {"train": "", "val": "val_", "test": "test_"}  # of each split's files
 FORMAT = 4  # of a working directory
@@ -48,48 +47,27 @@ def outputs(stage: int, task: int) -> list[str]:
     return [f"task{task}/{name}" for name in OUTPUTS[stage].split()]
 
 
-@cache
-def release() -> str:
-    """The version and, in a checkout, the commit."""
-    if (ROOT / ".git").exists():
-        with suppress(OSError, subprocess.SubprocessError):
-            describe = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--exclude=*"]
-            commit = subprocess.check_output(describe, text=True, stderr=subprocess.DEVNULL)
-            return f"{__version__}+{commit.strip()}"
-    return __version__
-
-
-@cache
-def logic(path: Path) -> str:
-    """A source file, less its comments and layout."""
-    return ast.unparse(ast.parse(path.read_bytes()))
-
-
-def code(stage: int, method: Method) -> str:
-    """A checksum of the stage, common.py, and the files in methods/ that it uses."""
-    entries = [method.stages[stage], *[method.filter, "rare"] * (stage == 2), "muon"]
-    names = [entry.partition(".")[0] for entry in entries if entry]
-    for name in names:  # the list grows as it is read
-        text = logic(ROOT / f"methods/{name}.py")
-        names += sorted({*re.findall(r"methods(?:\.| import )(\w+)", text)} - {*names})
-    files = [ROOT / options.STAGES[stage], ROOT / "common.py"]
-    files += [ROOT / f"methods/{name}.py" for name in names]
-    return storage.digest("".join(map(logic, files)).encode())
-
-
 class Ledger:
     """A run's steps, and the record of them in info, which is run.json. Tasks count from 1."""
 
-    def __init__(self, work: Path, info: dict[str, Any]) -> None:
-        self.work, self.info, self.drafts = work, info, work / ".drafts"
+    def __init__(self, work: Path, info: dict[str, Any], methods: Methods) -> None:
+        self.work = work
+        self.info = info
+        self.methods = methods
+        self.drafts = work / ".drafts"
 
     @property
     def settings(self) -> dict[str, Any]:
-        return dict(self.info["settings"])
+        declared = {name: setting.default for name, setting in self.method.settings.items()}
+        return declared | dict(self.info["settings"])  # a row may have gained one since
 
     @property
     def method(self) -> Method:
-        return METHODS[self.info["settings"]["method"]]
+        if (name := self.info["settings"]["method"]) not in self.methods:
+            raise Refusal(
+                f"{self.work} is a run of {name}: put its row back in methods/__init__.py"
+            )
+        return self.methods[name]
 
     @property
     def tasks(self) -> range:
@@ -136,10 +114,16 @@ class Ledger:
         if self.method.warm and stage == 2:  # an edit of one task's mask leaves the next task's be
             names = [*outputs(1, task), f"task{task - 1}/expert.pt"]
         read = {n: self.checksum(n) for n in names if n.partition("/")[2] in BUILT_ON.split()}
-        used = {name: self.info["settings"][name] for name in options.SETTINGS}
-        return {name: checksum for name, checksum in read.items() if checksum} | {
-            name: value for name, value in used.items() if 1 < options.owner(name) <= stage
+        read |= {
+            n: self.checksum(n) for own in self.sources(stage, task) for n in self.extras(*own)
         }
+        owners = options.owners(self.methods)
+        used = {n: value for n, value in self.settings.items() if 1 < owners.get(n, 0) <= stage}
+        return {name: checksum for name, checksum in read.items() if checksum} | used
+
+    def extras(self, stage: int, task: int) -> list[str]:
+        """The files that a step saved besides the usual ones."""
+        return list(self.record(stage, task).get("extras", []))
 
     def record(self, stage: int, task: int) -> dict[str, Any]:
         return dict(self.info["steps"].get(stamp(stage, task), {}))
@@ -188,6 +172,10 @@ class Ledger:
     def draft(self, name: str) -> Path:
         return self.drafts / name
 
+    def drafted(self) -> list[str]:
+        paths = (path for path in self.drafts.rglob("[!.]*") if path.is_file())
+        return sorted(str(path.relative_to(self.drafts)) for path in paths)
+
     @contextmanager
     def without_stray_drafts(self) -> Iterator[None]:
         shutil.rmtree(self.drafts, ignore_errors=True)  # a kill may have left some
@@ -215,7 +203,7 @@ class Ledger:
     def give_up(self) -> list[Path]:
         """All the run's own files, for a collection to replace. Edited ones are set aside."""
         names = [name for task in self.tasks for stage in OUTPUTS for name in outputs(stage, task)]
-        names += ["pretrained.pt"]
+        names += ["pretrained.pt", *(name for step in self.steps() for name in self.extras(*step))]
         for name in names:
             self.set_aside(name)
         reports = [path for pattern in REPORTS.split() for path in self.work.glob(pattern)]
@@ -226,7 +214,7 @@ class Ledger:
         for name in names:
             path, draft = self.work / name, self.draft(name)
             if draft.exists():
-                path.parent.mkdir(exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 draft.replace(path)
                 if not name.endswith(BULK):
                     self.info["written"][name] = self.info["last_seen"][name] = storage.md5(path)
@@ -241,6 +229,8 @@ class Ledger:
         The keywords go into each step's record.
         """
         names = [*(name for step in steps for name in outputs(*step)), *more]
+        extras = [name for name in self.drafted() if name not in names]
+        names += dict.fromkeys([*extras, *(name for step in steps for name in self.extras(*step))])
         for name in names:
             self.set_aside(name)
         self.remove_reports()
@@ -251,5 +241,8 @@ class Ledger:
         for stage, task in (step for step in steps if self.exists(*step)):
             inputs = self.inputs(stage, task)
             self.info["last_seen"] |= {name: inputs[name] for name in inputs if "/" in name}
-            self.info["steps"][stamp(stage, task)] = {"inputs": inputs, "dscnl": release()} | how
+            record = {"inputs": inputs, "dscnl": release()} | how
+            if own := [name for name in extras if name.startswith(f"task{task}/")]:
+                record["extras"] = own
+            self.info["steps"][stamp(stage, task)] = record
         self.save_info()

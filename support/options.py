@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from methods import METHODS
 from support.errors import Refusal
+from support.method import Methods
 
 STAGES = {
     1: "01_make_noisy.py",
@@ -124,7 +124,7 @@ def option(stages: list[int], text: str, **how: Any) -> dict[str, Any]:
 # Settings shape the results, so run.json records them. The first stage listed owns a setting:
 # a new value there outdates that stage and the later ones. Stage 01 takes them all.
 SETTINGS = {
-    "method": option([2, 3, 4], "(dscnl; for a folder or a table, frozen)", choices=list(METHODS)),
+    "method": option([2, 3, 4], "(dscnl; for a folder or a table, frozen)"),
     "preset": option([1], "paper with CUDA, else small", choices=list(PRESETS)),
     "seed": option([1], "seed of the noise and the training (0)", type=number(int, 0, 2**32)),
     "size": option([1], "image side in pixels (preset)", type=number(int, 8, 512)),
@@ -178,14 +178,28 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def owner(name: str) -> int:
-    """The first stage that a setting changes."""
-    return int(SETTINGS[name]["stages"][0])
+def settings_of(methods: Methods) -> dict[str, dict[str, Any]]:
+    """SETTINGS, and those that the methods' rows declare."""
+    settings = dict(SETTINGS)
+    settings["method"] = option([2, 3, 4], SETTINGS["method"]["how"]["help"], choices=list(methods))
+    for method_name, method in methods.items():
+        for name, (stage, default, text) in method.settings.items():
+            how: dict[str, Any] = {"type": type(default)}
+            if isinstance(default, bool):
+                how = {"action": argparse.BooleanOptionalAction}
+            text = f"{method_name}: {text} ({default})".replace("%", "%%")
+            settings.setdefault(name, option([stage], text, **how))
+    return settings
+
+
+def owners(methods: Methods) -> dict[str, int]:
+    """The first stage that each setting changes."""
+    return {name: entry["stages"][0] for name, entry in settings_of(methods).items()}
 
 
 def given(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were typed."""
-    return {name: value for name in SETTINGS if (value := getattr(args, name, None)) is not None}
+    return dict(getattr(args, "typed", {}))
 
 
 def changed(args: argparse.Namespace, settings: dict[str, Any]) -> list[str]:
@@ -196,19 +210,24 @@ def changed(args: argparse.Namespace, settings: dict[str, Any]) -> list[str]:
     return [name for name, value in typed.items() if value != settings.get(name, value)]
 
 
-def complete(preset: str, chosen: dict[str, Any]) -> dict[str, Any]:
+def complete(methods: Methods, preset: str, chosen: dict[str, Any]) -> dict[str, Any]:
     """All the settings, from the preset, the method's row and those that were typed."""
-    method = METHODS[chosen.get("method", DEFAULTS["method"])]
+    method = methods[chosen.get("method", DEFAULTS["method"])]
     source, own = chosen.get("pretrained", method.pretrained), method.defaults.get(preset, {})
     if source and not method.pretrained:
         own = PRETRAINED[preset]
     if source is True:  # --pretrained with no name
         source = method.pretrained or HUB_WEIGHTS
-    return DEFAULTS | PRESETS[preset] | {"preset": preset} | own | chosen | {"pretrained": source}
+    declared = {name: setting.default for name, setting in method.settings.items()}
+    usual = DEFAULTS | PRESETS[preset] | {"preset": preset} | declared | own
+    return usual | chosen | {"pretrained": source}
 
 
-def check(settings: dict[str, Any], classes: int) -> None:
-    name, method = settings["method"], METHODS[settings["method"]]
+def check(methods: Methods, settings: dict[str, Any], classes: int) -> None:
+    name, method = settings["method"], methods[settings["method"]]
+    declared = {own for row in methods.values() for own in row.settings}
+    for foreign in sorted(declared.intersection(settings) - method.settings.keys()):
+        raise Refusal(f"{name} has no use for {flag(foreign)}: leave it out")
     for unused in method.unused:
         if settings[unused] != DEFAULTS[unused]:
             word = spell({unused: settings[unused]})[0]
@@ -233,12 +252,14 @@ def spell(settings: dict[str, Any]) -> list[str]:
     return words
 
 
-def variant(settings: dict[str, Any], names: Iterable[str] = ABLATIONS) -> str:
+def variant(methods: Methods, settings: dict[str, Any], names: Iterable[str] = ABLATIONS) -> str:
     """The method, and which of these settings depart from its own: "dscnl --memory 200"."""
-    usual = complete(settings["preset"], {"method": settings["method"]})
+    method = methods[settings["method"]]
+    names = dict.fromkeys([*names, *(name for name in method.settings if name in settings)])
+    usual = complete(methods, settings["preset"], {"method": settings["method"]})
     classes = len(settings.get("class_order", []))
     usual |= {"class_order": list(range(classes)), "tasks": default_tasks(classes)}
-    if 2 not in METHODS[settings["method"]].stages:  # it has no expert
+    if 2 not in method.stages:  # it has no expert
         names = [name for name in names if not name.startswith("expert_")]
     departures = {name: settings[name] for name in names if settings[name] != usual.get(name)}
     return " ".join([settings["method"], *spell(departures)])
@@ -265,7 +286,9 @@ def default_work(args: argparse.Namespace) -> Path:
     return Path("runs", "-".join(words))
 
 
-def parse(stage: int, description: str | None, argv: list[str] | None = None) -> argparse.Namespace:
+def parse(
+    methods: Methods, stage: int, description: str | None, argv: list[str] | None = None
+) -> argparse.Namespace:
     """A stage's arguments. After --run-all it takes run_all.sh's, and skips finished work."""
     argv = argv or sys.argv[1:]
     run_all = argv[:1] == ["--run-all"]
@@ -281,11 +304,13 @@ def parse(stage: int, description: str | None, argv: list[str] | None = None) ->
         parser.add_argument("noise", type=noise_rate, help="share of labels to corrupt", **how)
     else:
         parser.add_argument("work", type=Path, help="the working directory that stage 01 made")
-    for name, entry in (SETTINGS | CONTROLS).items():
-        if run_all or stage in entry["stages"] or (stage == 1 and name in SETTINGS):
+    settings = settings_of(methods)
+    for name, entry in (settings | CONTROLS).items():
+        if run_all or stage in entry["stages"] or (stage == 1 and name in settings):
             parser.add_argument(flag(name), **entry["how"])
     args = parser.parse_args(argv[run_all:])
     args.run_all = run_all
+    args.typed = {n: value for n in settings if (value := getattr(args, n, None)) is not None}
     changing = [flag(name) for name in ["append", "undo"] if getattr(args, name, None)]
     if changing and not args.work:
         parser.error(f"{changing[0]} needs --work, the run to change")

@@ -13,7 +13,8 @@ from support.errors import Refusal
 from support.workdir import Run
 
 PAPER = storage.load(Path(__file__).with_name("published.json"))
-RESULTS = {"test": "results.json", "val": "results_val.json"}
+ENDINGS = {"test": "", "val": "_val"}  # of each split's files
+RESULTS = {split: f"results{ending}.json" for split, ending in ENDINGS.items()}
 SUMMARY = [
     "faa",
     "forgetting",
@@ -92,7 +93,9 @@ def show_memory(run: Run, tasks: list[int], matrix: list[Row], averages: Row) ->
 
 def show_accuracy(run: Run, matrix: list[Row], averages: Row, split: str) -> None:
     tasks = list(range(1, len(matrix) + 1))
-    figures.save(figures.accuracy(matrix, averages, split), run.work / "accuracy.png")
+    figures.save(
+        figures.accuracy(matrix, averages, split), run.work / f"accuracy{ENDINGS[split]}.png"
+    )
     table = by_task(tasks, matrix, averages, [f"task {task}" for task in tasks])
     print_table(f"Table 3: {split} accuracy", table)
 
@@ -116,7 +119,7 @@ def show_classes(
     names, counts = [figures.caption(*own) for own in classes.items()], confused.numpy()
     totals, images = counts.sum(1), int(counts.sum())
     shares = 100 * counts / totals.clip(1)[:, None]
-    figures.save(figures.confusion(shares, names, split), work / "confusion.png")
+    figures.save(figures.confusion(shares, names, split), work / f"confusion{ENDINGS[split]}.png")
     tallies = [
         *zip(names, counts.diagonal(), totals, strict=True),
         ("all", counts.trace(), images),
@@ -138,7 +141,7 @@ def paper_figures(run: Run) -> dict[str, float]:
     """What the paper reports for this dataset, noise and variant."""
     if run.info["noise"] not in PAPER["noise"] or run.info["appended"]:
         return {}
-    method, *rest = options.variant(run.settings).split()
+    method, *rest = options.variant(run.methods, run.settings).split()
     variant = " ".join([run.method.beside or method, *rest])
     rows = {
         name: by.get(variant) for name, by in PAPER.get(run.info["dataset"]["name"], {}).items()
@@ -182,7 +185,8 @@ def finish(run: Run, results: dict[str, Any]) -> None:
     ]
     if summary:
         scale = "{preset} preset, seed {seed}".format(**run.settings)
-        title = f"Summary: {options.variant(run.settings)}, {scale}, {results['split']} split"
+        variant = options.variant(run.methods, run.settings)
+        title = f"Summary: {variant}, {scale}, {results['split']} split"
         print_table(title, pd.DataFrame(summary, columns=["", "ours", "paper"]))
     if results["paper"]:
         print("The paper used the official file at 128 px, and the full ResNet18.")

@@ -10,22 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-import common
 from common import Recipe, ResNet18, Trainer
-from methods import METHODS
-from methods.muon import MuonTrainer
-from support import PACKAGE, ROOT, devices, ledger, options, storage
+from support import PACKAGE, ROOT, devices, ledger, options, sources, storage
 from support.errors import Refusal
+from support.method import Kit
 
 CHUNK = 512  # images read or written at a time
 
 
 class Run(ledger.Ledger):
-    def __init__(self, args: argparse.Namespace, info: dict[str, Any]) -> None:
-        super().__init__(args.work, info)
+    def __init__(self, args: argparse.Namespace, info: dict[str, Any], kit: Kit) -> None:
+        super().__init__(args.work, info, kit.methods)
         self.args = args
+        self.kit = kit
 
     @cached_property
     def device(self) -> torch.device:
@@ -39,11 +38,18 @@ class Run(ledger.Ledger):
     def has(self, task: int, *names: str) -> bool:
         return all(self.path(task, name).exists() for name in names)
 
+    def is_drafted(self, task: int, name: str) -> bool:
+        """Whether the step that is under way has saved it."""
+        return self.draft(f"task{task}/{name}").exists()
+
     def load(self, task: int, name: str) -> Any:
-        return storage.load(self.path(task, name))
+        drafted = self.is_drafted(task, name)
+        return storage.load(self.draft(f"task{task}/{name}") if drafted else self.path(task, name))
 
     def save(self, task: int, name: str, value: Any) -> None:
         """The file takes its place when the stage has finished the task."""
+        if not name.endswith((".npy", ".pt", ".json", ".csv")):
+            raise Refusal(f"run.save cannot write {name}: end its name in .npy, .pt, .json or .csv")
         storage.save(self.draft(f"task{task}/{name}"), value)
 
     def mapped(self, task: int, name: str = "images.npy") -> np.ndarray:
@@ -84,10 +90,6 @@ class Run(ledger.Ledger):
             )
         return labels.long()
 
-    def positions(self, task: int) -> Tensor:
-        """The labels on the device, with the task's classes numbered from 0."""
-        return common.positions(self.labels(task), self.classes(task)).to(self.device)
-
     def clean(self, task: int) -> Tensor:
         """clean.npy, checked, because people edit it."""
         clean: Tensor = self.load(task, "clean.npy")
@@ -99,10 +101,6 @@ class Run(ledger.Ledger):
         return clean.bool()
 
     # ---- Settings ----
-
-    def rows(self, task: int, labels: np.ndarray) -> np.ndarray:
-        """Which of a dataset's images belong to a task."""
-        return np.flatnonzero(np.isin(labels, self.classes(task)))
 
     def seed(self, stage: int, task: int) -> int:
         """Each step has its own, so that a run is the same however often it was broken off."""
@@ -118,7 +116,7 @@ class Run(ledger.Ledger):
     def recipe(self, task: int, prefix: str = "") -> Recipe:
         """The main model's recipe or, with the prefix "expert_", the expert's."""
         epochs, lr, batch = (self.settings[prefix + n] for n in ["epochs", "lr", "batch_size"])
-        trainer = MuonTrainer if self.settings["slim"] else Trainer
+        trainer = self.kit.slim_trainer if self.settings["slim"] else Trainer
         mirror = task <= self.info["mirrored"]
         return Recipe(epochs, lr, batch, self.settings["any_orientation"], trainer, mirror)
 
@@ -129,36 +127,30 @@ class Run(ledger.Ledger):
             model.body.load_state_dict(storage.load(self.work / "pretrained.pt"))
         return model.to(self.device)
 
-    def experts(self, task: int) -> Callable[[int], ResNet18]:
-        """Makes a task's experts. A warm method's go on from the last expert, or else model."""
-        names = [name for name in ["expert.pt", "model.pt"] if self.has(task - 1, name)]
-        if not (self.method.warm and names):
-            return self.network
-
-        def warm(outputs: int) -> ResNet18:
-            expert = ResNet18.restore(self.load(task - 1, names[0]))
-            expert.head = nn.Linear(expert.head.in_features, outputs)
-            return expert.to(self.device)
-
-        return warm
+    def in_place_of(self, papers: Callable[..., None], stage: int) -> Callable[..., None]:
+        return self.kit.in_place_of(papers, stage, self)
 
     def change_settings(self, stage: int) -> None:
         """Take the settings typed after a stage's name. They are saved with its first result."""
-        changes = {k: v for k, v in options.given(self.args).items() if v != self.settings[k]}
-        new = METHODS[changes.get("method", self.settings["method"])]
+        changes = {k: v for k, v in options.given(self.args).items() if v != self.settings.get(k)}
+        new = self.methods[changes.get("method", self.settings["method"])]
         if "method" in changes and not (3 in new.stages and 3 in self.method.stages):
             raise Refusal(f"--method {changes['method']} needs a run of its own: use run_all.sh")
         for name in changes:
-            owner, flag = options.owner(name), options.flag(name)
+            owner, flag = options.owners(self.methods)[name], options.flag(name)
             if owner != stage:
                 raise Refusal(f"{flag} changes stage {owner:02}: give it to {self.command(owner)}")
             if self.args.task:
                 raise Refusal(f"a new {flag} applies to every task: leave out --task")
         self.info["chosen"] |= changes
         if "method" in changes:
-            self.info["settings"] |= options.complete(self.settings["preset"], self.info["chosen"])
+            for name in self.method.settings.keys() - new.settings.keys() - changes.keys():
+                self.info["settings"].pop(name, None)
+                self.info["chosen"].pop(name, None)
+            preset = self.settings["preset"]
+            self.info["settings"] |= options.complete(self.methods, preset, self.info["chosen"])
         self.info["settings"] |= changes
-        options.check(self.settings, len(self.info["class_names"]))
+        options.check(self.methods, self.settings, len(self.info["class_names"]))
 
     # ---- What is due ----
 
@@ -184,12 +176,12 @@ class Run(ledger.Ledger):
             alone = f" --task {tasks[0]}" if len(tasks) == 1 < len(self.tasks) else ""
             print(f"Next: {self.command(stage)}{alone}")
 
-    def plan(self, stage: int) -> list[int]:
+    def plan(self, stage: int, code: str) -> list[int]:
         """The tasks to compute. Work that could not be seen through is refused before it starts."""
         valid, sealed, due = self.valid(), self.sealed(), self.due()
         # An append leaves the earlier tasks as they are, unless they are out of date.
         settled = self.tasks[-1] - 1 if self.args.run_all and self.args.append else 0
-        code, tasks = ledger.code(stage, self.method), list[int]()
+        tasks = list[int]()
         for task in (t for s, t in self.steps() if s == stage and self.args.task in (None, t)):
             step = stage, task
             current = step not in due and not any(
@@ -235,7 +227,8 @@ class Run(ledger.Ledger):
         """Each task that a stage must compute. What it saves is committed before the next."""
         check_task(self.args.task, len(self.tasks))
         self.change_settings(stage)
-        tasks = self.plan(stage)
+        code = sources.checksum(stage)  # now: a file that is edited during the run is not in it
+        tasks = self.plan(stage, code)
         if tasks:
             self.check_gpu_is_still_there()
         with devices.report_memory(self.device):
@@ -243,7 +236,7 @@ class Run(ledger.Ledger):
                 yield task
                 self.commit(
                     [(stage, task)],
-                    code=ledger.code(stage, self.method),
+                    code=code,
                     device=devices.describe(self.device),
                     precision=devices.precision(self.device, self.settings["size"]),
                 )
@@ -257,13 +250,10 @@ def check_task(task: int | None, tasks: int) -> None:
         raise Refusal(f"there is no task {task}: give a --task from 1 to {tasks}")
 
 
-def run_stage(
-    stage: int, args: argparse.Namespace, info: dict[str, Any], main: Callable[[Run], None]
-) -> None:
-    """The directory is locked. The info of a new one is empty."""
-    run = Run(args, info)
+def run_stage(stage: int, run: Run, main: Callable[[Run], None]) -> None:
+    """The run's directory is locked. The info of a new one is empty."""
     if stage in (2, 3, 4):
-        if stage not in run.method.stages and args.run_all:
+        if stage not in run.method.stages and run.args.run_all:
             return
         if stage not in run.method.stages:
             name = run.settings["method"]
@@ -271,3 +261,6 @@ def run_stage(
         print(f"\n{options.STAGES[stage]} on {devices.describe(run.device)}")
     with run.without_stray_drafts():
         main(run)
+        if stray := run.drafted():  # saved outside any step, as in stage 05
+            run.publish(stray)
+            run.save_info()

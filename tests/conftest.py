@@ -13,9 +13,10 @@ import torch
 from PIL import Image
 
 import common
-from support import PACKAGE, options
+from support import PACKAGE, figures, options, storage
 
 ROOT = Path(__file__).resolve().parent.parent
+in_checkout = pytest.mark.skipif(bool(PACKAGE), reason="needs a checkout")
 QUICK = ["--preset", "small", "--device", "cpu", "--size", "8", "--batch-size", "96"]
 QUICK += ["--expert-batch-size", "96"]
 QUICK += ["--epochs", "4", "--expert-epochs", "2", "--memory", "40"]
@@ -126,6 +127,24 @@ def results(work, name="results.json"):
 def files(work):
     paths = (path for path in work.rglob("*") if path.is_file())
     return {str(path.relative_to(work)): path.read_bytes() for path in paths}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_drawing():
+    """Rendering is most of a toy run's time. Gives the real function."""
+
+    def save(figure, path):
+        with storage.atomic(path) as file:
+            file.write(f"{len(figure.axes)} panels".encode())
+
+    real = figures.save
+    with mock.patch.object(figures, "save", save):
+        yield real
+
+
+@pytest.fixture
+def drawing(no_drawing, monkeypatch):
+    monkeypatch.setattr(figures, "save", no_drawing)
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,7 @@ import torch
 import torchvision
 
 import common
-from methods import muon
-from support import pretrained
+from methods import muon, pretrained
 
 
 @pytest.mark.parametrize("channels", [1, 3])

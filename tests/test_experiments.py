@@ -9,17 +9,31 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, ROOT, files, module, refusal, results, run_all, stage, table, toy_arrays
+from conftest import (
+    QUICK,
+    ROOT,
+    files,
+    in_checkout,
+    module,
+    refusal,
+    results,
+    run_all,
+    stage,
+    table,
+    toy_arrays,
+)
 from pytest import approx
 from torch import tensor
 
 import common
-from experiments import audit, overview, tables
+from collection.start import look_at
+from experiments import ablate_filter, ablate_plus, audit, overview, tables
 from experiments.plan import BASELINES
 from methods import baselines
 
@@ -197,6 +211,32 @@ def test_the_gpu_steps_run_and_resume_on_a_cpu_at_a_tiny_size(toy, tmp_path):
     assert "| finetune |" in step("tables")
 
 
+@pytest.mark.parametrize(
+    ("words", "rows"),
+    [
+        ("methods --methods derpp", ["derpp"]),
+        ("parts --methods plus", ["plus --no-filter", "plus --beta 0.0", "plus"]),
+        ("clean --methods plus --vary epochs 2 3", ["plus --epochs 2", "plus --epochs 3"]),
+    ],
+)
+def test_a_sweep_runs_the_methods_and_values_that_are_named(tmp_path, capsys, words, rows):
+    table, *more = words.split()
+    stage("sweep", table, "digits", "--preset", "small", "--noise", 0.3, "--print", *more)
+    assert re.findall("--method (.*) --work", capsys.readouterr().out) == rows
+
+
+def test_validation_runs_get_a_table_and_pair_with_another_method(finished, tmp_path, capsys):
+    for method, faa in {"dscnl": 70, "plus": 75}.items():
+        (tmp_path / method).mkdir()
+        scored = results(finished[method]) | {"split": "val", "faa": faa}
+        (tmp_path / method / "results_val.json").write_text(json.dumps(scored))
+    stage("tables", tmp_path)
+    assert "| plus --memory 40 | 75.0 |" in capsys.readouterr().out
+    stage("tables", tmp_path, "--against", "dscnl")
+    assert capsys.readouterr().out.endswith("val split | 75.0 | 70.0 | 5.0 |\n")
+    assert "no run pairs" in refusal(capsys, "tables", tmp_path, "--against", "er")
+
+
 def test_the_overview_has_a_row_for_each_noise_that_plus_ran_at(finished, tmp_path):
     for method, work in finished.items():
         (tmp_path / method).mkdir()
@@ -223,15 +263,55 @@ def test_runs_with_equal_settings_are_compared_and_never_merged(finished, tmp_pa
     assert "same settings and seed" in refusal(capsys, "tables", tmp_path / "old")
 
 
+@pytest.fixture(scope="module")
+def mirrored(tmp_path_factory):
+    """A run of plus in which every ingredient has work to do: some images are hard to tell."""
+    folder = tmp_path_factory.mktemp("ablations")
+    arrays = toy_arrays()
+    tints = np.random.default_rng(0).normal(0, 50, (320, 1, 1, 3))
+    arrays["train_images"] = (arrays["train_images"] + tints).clip(0, 255).astype(np.uint8)
+    np.savez(folder / "hard.npz", **arrays)
+    words = [*QUICK, "--epochs", 1, "--expert-epochs", 3, "--method", "plus", "--work", folder / "run"]
+    run_all(folder / "hard.npz", 0.1, *words, last=1)
+    info = results(folder / "run", "run.json")  # its classes are too small to be found mirrorable
+    (folder / "run/run.json").write_text(json.dumps(info | {"mirrored": 2}))
+    for number in 2, 3, 4:
+        stage(number, folder / "run")
+    return folder / "run"
+
+
 def test_the_ablations_score_copies(finished, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     work = shutil.copytree(finished["plus"], tmp_path / "run")
-    stage("ablate_plus", work)
+    stage("ablate_plus", work, "--rows", 5)
     stage("ablate_filter", work, "--task", 1, "--rows", 1, 2)
     rows = table(work / "ablation.csv")
-    assert len(rows) == 10 and rows[0]["test FAA"] == f"{results(work)['faa']:.1f}"
+    assert len(rows) == 2 and rows[0]["test FAA"] == f"{results(work)['faa']:.1f}"
     assert all(float(row["purity"]) > 80 for row in table(work / "filter-ablation.csv"))
     assert files(finished["plus"]).items() < files(work).items()
+
+
+@pytest.mark.parametrize("name", ablate_plus.ROWS)
+def test_each_ablation_of_plus_gives_another_model(name, mirrored, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ablate_plus, "scores", lambda run: files(run.work)["task2/model.pt"])
+    first, change = ablate_plus.ROWS[name]
+    assert ablate_plus.measure(mirrored, first, change) != files(mirrored)["task2/model.pt"]
+
+
+def test_retraining_plus_with_no_ablation_gives_the_same_model(mirrored, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ablate_plus, "scores", lambda run: files(run.work)["task2/model.pt"])
+    assert ablate_plus.measure(mirrored, 2, nullcontext) == files(mirrored)["task2/model.pt"]
+
+
+def test_each_ablation_of_the_filter_gives_another_selection(mirrored):
+    run = look_at(mirrored)
+    scores = []
+    for change in ablate_filter.ROWS.values():
+        with change():
+            scores.append([ablate_filter.measure(run, task) for task in run.tasks])
+    assert scores[0] not in scores[1:]
 
 
 def test_the_calibration_error():
@@ -239,6 +319,7 @@ def test_the_calibration_error():
     assert audit.calibration_error(p, tensor([0, 1, 1, 1])) == approx((0.4 + 0.3) / 2)
 
 
+@in_checkout
 def test_every_table_in_the_results_comes_from_result_files():
     page, made = (ROOT / "docs/results.md").read_text(encoding="utf-8"), set()
     for folder in (ROOT / "experiments/results").iterdir():

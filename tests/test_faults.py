@@ -12,7 +12,7 @@ import torch
 from conftest import QUICK, ROOT, files, refusal, results, run_all, stage
 
 import common
-from support import __version__, ledger, lock
+from support import __version__, lock, sources
 
 
 def edit_clean(work, task):
@@ -90,21 +90,24 @@ def test_an_edited_file_is_set_aside_before_it_is_replaced(work):
     assert np.array_equal(np.load(*work.glob("task2/clean.edited-*.npy")), clean)
 
 
-def test_an_edited_stage_is_run_again_but_not_for_a_comment(
+def test_an_edit_of_any_code_redoes_the_work_but_a_comment_or_docstring_does_not(
     work, same_run, tmp_path, monkeypatch, capsys
 ):
-    code, before = tmp_path / "code", results(work)
-    shutil.copytree(ROOT / "methods", code / "methods")
-    for path in [*ROOT.glob("0*.py"), ROOT / "common.py"]:
-        shutil.copy(path, code)
-    monkeypatch.setattr(ledger, "ROOT", code)
-    for line, redone in ("# a thought\n", False), ("VIEWS = 4\n", True):
-        with (code / "03_sample_memory.py").open("a") as file:
-            file.write(line)
-        ledger.logic.cache_clear()
+    code = tmp_path / "code"
+    shutil.copytree(ROOT, code, ignore=shutil.ignore_patterns(".*", "runs", "experiments"))
+    monkeypatch.setattr(sources, "ROOT", code)
+    for name, old, new, redone in [
+        ("03_sample_memory.py", "# S\n", "# a thought\n", 0),
+        ("03_sample_memory.py", "Stage 03:", "My stage:", 0),
+        ("03_sample_memory.py", "VIEWS = 8", "VIEWS = 4", 4),
+        ("mine.py", "", "GAIN = 2", 6),
+    ]:
+        before = results(work)
+        (code / name).touch()
+        (code / name).write_text((code / name).read_text().replace(old, new))
         run_all(*same_run)
-        assert capsys.readouterr().out.count("already done") == 6 - 2 * redone
-        assert (results(work)["code"] != before["code"]) == redone
+        assert capsys.readouterr().out.count("already done") == 6 - redone
+        assert (results(work)["code"] != before["code"]) == bool(redone)
     assert before["dscnl"][0].startswith(__version__) and before["dataset"]["native_size"] == [8, 8]
 
 

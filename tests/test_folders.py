@@ -271,6 +271,7 @@ def test_copies_stay_together_and_one_file_does_not_redraw_the_split(tmp_path, c
 def test_folders_that_differ_after_a_dot_have_runs_of_their_own(tmp_path):
     put(tmp_path, "scans.jan/1.png", "scans.feb/1.png")
     works = [
-        options.parse(1, None, [str(path), "0"]).work.name for path in sorted(tmp_path.iterdir())
+        options.parse({}, 1, None, [str(path), "0"]).work.name
+        for path in sorted(tmp_path.iterdir())
     ]
     assert works == ["scans.feb-0", "scans.jan-0"]

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, files, folder, results, run_all, stage, table, write_table
+from conftest import QUICK, files, folder, in_checkout, results, run_all, stage, table, write_table
 
 import common
 from support.ledger import FORMAT
 
-pytestmark = pytest.mark.usefixtures("tiny_timm")
+pytestmark = [in_checkout, pytest.mark.usefixtures("tiny_timm")]
 
 
 def unpack(version, name, root):

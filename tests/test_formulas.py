@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ from pytest import approx
 from torch import tensor
 
 import common
+from folders.evaluation import purity_and_recall
 from methods import plus, rare
+from methods.kit import KIT
 from support import options, workdir
 
 noise, sieve, sampler, replay, scores = map(module, range(1, 6))
@@ -267,16 +270,29 @@ def test_distillation_hands_on_the_previous_ranking_of_old_classes():
 def test_the_paper_preset_is_what_the_paper_states():
     stated = {"size": 128, "slim": False, "epochs": 50, "batch_size": 128, "memory": 500}
     stated |= {"expert_epochs": 5, "expert_lr": 1e-4, "expert_batch_size": 128, "lr": 1e-3}
-    settings = options.complete("paper", {}) | {"any_orientation": True, "pretrained": None}
+    settings = options.complete(KIT.methods, "paper", {}) | {
+        "any_orientation": True,
+        "pretrained": None,
+    }
     assert stated.items() <= settings.items()
     run = workdir.Run(
         argparse.Namespace(work=Path(), device="cpu"),
         {"settings": settings, "channels": 3, "mirrored": 0},
+        KIT,
     )
     assert run.recipe(1).trainer is common.Trainer
     network = run.network(1000)
     assert sum(p.numel() for p in network.parameters()) == 11_689_512
     assert all(p.any() for name, p in network.named_parameters() if name.endswith("weight"))
+
+
+@pytest.mark.parametrize(("stage", "prefix"), [(sieve, "expert_"), (replay, "")])
+def test_a_docstring_gives_its_stages_epochs_and_rates(stage, prefix):
+    stated = re.findall(r"(\w+)  for (\d+) epochs at a [\w ]*rate of ([\d.]+),", stage.__doc__)
+    assert stated == [
+        (name, str(preset[f"{prefix}epochs"]), str(preset[f"{prefix}lr"]))
+        for name, preset in options.PRESETS.items()
+    ]
 
 
 def test_the_warm_up_keeps_its_rate_and_ends_with_fresh_statistics(noisy_colours, monkeypatch):
@@ -303,8 +319,8 @@ def test_a_doubted_label_keeps_its_low_weight_until_it_is_marked_clean():
 
 def test_measures():
     kept, correct = tensor([1, 1, 1, 1, 0, 0]).bool(), tensor([1, 1, 1, 0, 1, 1]).bool()
-    assert scores.purity_and_recall(kept, correct) == (75, 60)
+    assert purity_and_recall(kept, correct) == (75, 60)
     table_3 = [[99.08], [94.59, 91.91], [90.78, 50.11, 96.77], [93.55, 50.57, 92.22, 99.65]]
-    assert scores.mean(table_3[-1]) == approx(83.9975)
+    assert scores.final_average_accuracy(table_3) == approx(83.9975)
     assert scores.forgetting(table_3) == approx((5.53 + 41.34 + 4.55) / 3)
     assert scores.forgetting([[90.0]]) is None

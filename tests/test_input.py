@@ -10,8 +10,8 @@ import pytest
 import torch
 from conftest import QUICK, refusal, stage, toy_arrays
 
+from folders.arrays import load_npz
 from support import storage
-from support.arrays import load_npz
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import torchvision
 from conftest import NAMES, QUICK, files, folder, refusal, results, run_all, stage, table
 from PIL import Image
 
-from support import ledger
+from support import sources
 
 PLUS = [*QUICK, "--method", "plus", "--expert-epochs", 5]
 
@@ -137,7 +137,7 @@ def test_overwriting_redoes_the_last_task_and_the_old_model_serves_meanwhile(lab
 
 def test_an_append_may_raise_the_memory_and_redoes_no_earlier_task(lab, tmp_path, monkeypatch):
     before = files(lab / "task1")
-    monkeypatch.setattr(ledger, "code", lambda *_: "of a later release")
+    monkeypatch.setattr(sources, "checksum", lambda *_: "of a later release")
     (lab / "task1/history.npy").unlink()
     run_all(
         folder(tmp_path / "march", {2: 20, 3: 20}), 0, "--work", lab, "--append", "--memory", 80

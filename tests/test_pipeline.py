@@ -1,6 +1,5 @@
 """The pipeline end to end, as people run it."""
 
-import argparse
 import fcntl
 import os
 import re
@@ -14,11 +13,12 @@ import numpy as np
 import pytest
 import torch
 from conftest import QUICK, ROOT, files, results, run_all, stage, toy_arrays
+from PIL import Image
 
 import common
-from collection import formats
+from collection.start import look_at
 from methods import plus
-from support import lock, workdir
+from support import lock
 from support.errors import Refusal
 
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable}
@@ -39,7 +39,8 @@ def test_it_learns_and_the_report_matches_the_files(finished, method):
     assert len(list(work.glob("*.png"))) == 5
 
 
-def test_run_all_killed_and_repeated_gives_the_same_files(finished, toy, tmp_path):
+def test_run_all_killed_and_repeated_gives_the_same_files(toy, tmp_path, drawing):
+    run_all(toy, 0.2, *QUICK, "--method", "dscnl", "--work", tmp_path / "unbroken")
     work = tmp_path / "my runs" / "first try"
     command = ["bash", ROOT / "run_all.sh", toy, "0.2", *QUICK, "--method", "dscnl", "--work", work]
     with subprocess.Popen(command, env=ENVIRONMENT, cwd=tmp_path, start_new_session=True) as first:
@@ -54,7 +55,8 @@ def test_run_all_killed_and_repeated_gives_the_same_files(finished, toy, tmp_pat
         fcntl.flock(file, fcntl.LOCK_EX)  # until the stage has died
     output = subprocess.check_output(command, env=ENVIRONMENT, cwd=tmp_path, text=True)
     assert "task 1: already done" in output
-    assert files(work) == files(finished["dscnl"])
+    assert files(work) == files(tmp_path / "unbroken")
+    assert [Image.open(path).format for path in work.glob("*.png")] == ["PNG"] * 5
 
 
 def test_stages_by_hand_give_the_same_files_and_report_as_they_go(finished, toy, tmp_path, capsys):
@@ -68,12 +70,14 @@ def test_stages_by_hand_give_the_same_files_and_report_as_they_go(finished, toy,
     assert files(tmp_path) == files(finished["dscnl"])
 
 
-def test_validation_scores_stay_apart_from_test_scores(work):
+def test_validation_looks_at_no_test_image_and_replaces_no_test_figure(work):
+    for path in work.glob("task*/test_images.npy"):
+        path.write_text("unreadable")
     before = files(work)
     stage(5, work, "--split", "val")
     assert results(work, "results_val.json")["split"] == "val"
-    for name in "results.json", "task1/predictions.npy":
-        assert files(work)[name] == before[name]
+    changed = {name for name, data in files(work).items() if data != before.get(name)}
+    assert changed == {"results_val.json", "accuracy_val.png", "confusion_val.png"}
 
 
 @pytest.mark.parametrize("method", ["dscnl", "plus"])
@@ -183,9 +187,9 @@ def test_a_plus_expert_follows_the_last_expert_but_not_the_last_mask(finished, t
 
 def test_plus_starts_from_its_first_expert_only_if_that_learnt_every_class(finished, tmp_path):
     work = shutil.copytree(finished["plus"], tmp_path / "work")
-    run = workdir.Run(argparse.Namespace(work=work, device="cpu"), formats.read(work))
+    run = look_at(work, device="cpu")
     stem = run.load(1, "expert.pt")["state"]["body.0.0.weight"]
     assert run.load(1, "filter.json")["unlearnt"] == []
-    assert plus.first_model(run).state_dict()["body.0.0.weight"].equal(stem)
+    assert plus.first_expert(run).state_dict()["body.0.0.weight"].equal(stem)
     (work / "task1/filter.json").write_text('{"unlearnt": [1]}')
-    assert not plus.first_model(run).state_dict()["body.0.0.weight"].equal(stem)
+    assert plus.first_expert(run) is None

@@ -2,16 +2,17 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, module
+from conftest import ROOT, in_checkout, module
 
 import common
-from support import api
+from support import api, options
 
 RECIPE = common.Recipe(16, batch_size=96)
 
@@ -71,6 +72,85 @@ def test_a_mask_from_the_probabilities_of_another_loop():
         api.clean_mask(logits, labels)
 
 
+def ten_classes(seed):
+    """Digits with 10 to 40% of their labels flipped, and which those are."""
+    torch.manual_seed(seed)
+    train = common.load_digits()["train"]
+    transition = api.transition_matrix(10, 0.1 + seed % 4 / 10)
+    labels = api.corrupt(train.labels, transition, np.random.default_rng(seed))
+    return torch.tensor(train.images()), torch.tensor(labels), torch.tensor(labels != train.labels)
+
+
+def perceptron(outputs):
+    layers = [torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, outputs)]
+    return torch.nn.Sequential(torch.nn.Flatten(), *layers)
+
+
+def mask_from_an_ordinary_loop(images, labels):
+    network, history = perceptron(10), []
+    optimiser = torch.optim.AdamW(network.parameters(), 1e-2)
+    for _ in range(60):
+        logits = network(images / 255)
+        torch.nn.functional.cross_entropy(logits, labels).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        history.append(logits.detach().softmax(1))
+    return api.clean_mask(torch.stack(history), labels, others=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "seeds"), [("clean_mask", 20), ("dscnl_filter", 4), ("plus_filter", 4)]
+)
+def test_with_ten_classes_and_no_outsiders_the_wrong_labels_are_found(name, seeds):
+    for seed in range(seeds):
+        images, labels, wrong = ten_classes(seed)
+        if name == "clean_mask":
+            clean = mask_from_an_ordinary_loop(images, labels)
+        else:
+            recipe = common.Recipe(12, 1e-2)
+            clean = getattr(api, name)(images, labels, perceptron, recipe, others=0).clean
+        assert common.percent(~clean[wrong]) >= 85 and common.percent(clean[~wrong]) > 70
+
+
+@in_checkout
+def test_an_import_loads_only_what_it_needs_and_changes_nothing():
+    script = """
+import os, sys
+import torch
+from PIL import Image
+
+def state():
+    return Image.MAX_IMAGE_PIXELS, torch.get_num_threads(), torch.get_rng_state().tolist()
+
+before = state()
+from support.api import mixup
+files = [vars(module).get("__file__") or "" for module in list(sys.modules.values())]
+print(*sorted(os.path.relpath(f) for f in files if f.startswith(os.getcwd()) and "venv" not in f))
+from support.api import *
+from folders import find_images, read_images
+assert state() == before and "support.figures" not in sys.modules
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    needed = ["04_replay_train.py", "common.py", "support/__init__.py", "support/api.py"]
+    assert output.split() == needed
+
+
+@in_checkout
+def test_the_recipe_for_copying_code(tmp_path):
+    mark = re.search(r"above the line `(.*?)`", (ROOT / "docs/porting.md").read_text())[1]
+    shutil.copy(ROOT / "common.py", tmp_path)
+    example = examples()[0].replace("import dscnl", "import all_of_it as dscnl")
+    joined = "from common import *\n"
+    for number in 2, 3, 4:
+        above, _ = (ROOT / options.STAGES[number]).read_text().split(mark)
+        (tmp_path / f"stage{number}.py").write_text(above)
+        joined += f"from stage{number} import *\n"
+    (tmp_path / "all_of_it.py").write_text(joined)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    output = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, env=environment)
+    assert int(output.partition(b"%")[0]) > 90
+
+
 def test_the_examples_run(monkeypatch, finished):
     monkeypatch.setitem(sys.modules, "dscnl", sys.modules.get("dscnl", api))
     two_tasks, own_loop, trained = examples()
@@ -87,7 +167,7 @@ def test_the_examples_run(monkeypatch, finished):
     ).all()
 
 
-@pytest.mark.skipif(not (ROOT / "pyproject.toml").exists(), reason="needs a checkout")
+@in_checkout
 def test_the_wheel_installs_and_works_beside_a_users_own_modules(work, tmp_path):
     pytest.importorskip("hatchling")
     site = tmp_path / "site"
@@ -102,6 +182,7 @@ def test_the_wheel_installs_and_works_beside_a_users_own_modules(work, tmp_path)
     ]
     subprocess.run([*pip, "--target", site, ROOT], check=True, capture_output=True)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"dscnl", "bin"}
+    assert not [*site.rglob("results*.json"), *site.rglob("old_runs")]
     for name in "common", "collection", "methods", "support", "folders":
         (tmp_path / f"{name}.py").write_text("raise ImportError('a module of the user')")
 

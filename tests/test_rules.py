@@ -1,14 +1,29 @@
 """The rules of the game: what a stage may read, and how much the memory may hold."""
 
+import ast
+import graphlib
 import json
-import re
 import shutil
 
 import pytest
 import torch
-from conftest import FROZEN, ROOT, files, results, run_all, stage
+from conftest import FROZEN, QUICK, ROOT, files, in_checkout, results, run_all, stage
 
+from experiments.plan import BASELINES
 from support import options
+
+LAYERS = ["experiments", "collection", "methods", "folders", "support", "common"]
+
+
+def imports(path):
+    """All the modules that a file names, inside its functions too."""
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            found |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return found
 
 
 @pytest.mark.parametrize("method", ["dscnl", "plus"])
@@ -67,11 +82,34 @@ def test_frozen_needs_only_its_own_training_files_and_the_last_features(toy, tin
     assert results(whole)["faa"] > 95 and not list(whole.glob("*/memory.pt"))
 
 
-def test_the_root_holds_the_papers_files_alone_and_the_pipeline_needs_no_experiment():
-    names = {path.name for path in ROOT.glob("*.py")} - {"__init__.py"}
-    assert names == {*options.STAGES.values(), "common.py"}
-    for path in (
-        ROOT.glob("*.py"),
-        *(ROOT.glob(f"{name}/*.py") for name in ["collection", "methods", "folders", "support"]),
-    ):
-        assert not [p for p in path if re.search(r"(from|import) \S*experiments", p.read_text())]
+@pytest.mark.parametrize("method", [name for name in BASELINES if name != "joint"])
+def test_a_baseline_needs_only_its_task_and_a_bounded_reservoir(toy, tmp_path, method):
+    whole, bare = tmp_path / "whole", tmp_path / "bare"
+    run_all(toy, 0.2, *QUICK, "--epochs", 1, "--method", method, "--work", whole, last=4)
+    shutil.copytree(whole, bare)
+    needed = {"task1": ["carried.pt", "model.pt"], "task2": ["images.npy", "labels.npy"]}
+    for path in bare.glob("task*/*"):
+        if path.name not in needed[path.parent.name]:
+            path.unlink()
+    info = results(bare, "run.json")
+    del info["noise"]
+    (bare / "run.json").write_text(json.dumps(info))
+    stage(4, bare, "--task", 2)
+    assert files(bare)["task2/model.pt"] == files(whole)["task2/model.pt"]
+    carried = torch.load(bare / "task2/carried.pt", weights_only=True)
+    assert len(carried.get("images", [])) == (0 if method in ("finetune", "si") else 40)
+
+
+@in_checkout
+def test_the_root_holds_the_papers_files_alone_and_imports_run_one_way():
+    scripts = [*options.STAGES.values(), "common.py"]
+    assert sorted(path.name for path in ROOT.glob("*.py")) == scripts
+    allowed = {name: LAYERS[1:] for name in options.STAGES.values()} | {"common.py": ["methods"]}
+    for place, folder in enumerate(LAYERS[:-1]):
+        allowed |= {f"{folder}/{path.name}": LAYERS[place:] for path in ROOT.glob(f"{folder}/*.py")}
+    graph = {}
+    for name, layers in allowed.items():
+        graph[name.removesuffix(".py").replace("/", ".")] = found = imports(ROOT / name)
+        assert {own.partition(".")[0] for own in found} & set(LAYERS) <= set(layers), name
+    graph["common"] = set()  # it loads the pretrained network late, for a model of frozen
+    graphlib.TopologicalSorter(graph).prepare()  # raises if files import one another in a circle

@@ -1,4 +1,4 @@
-"""Random sequences of commands, deletions, edits and kills, on stages that only hash their inputs.
+"""Random sequences of commands, appends, deletions, edits and kills, on stages that only hash.
 
 Whatever happens, a step counts as finished only if its files are what its inputs give today, the
 last model is never lost, and neither is an edit.
@@ -11,16 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from collection.start import hold
-from folders import predict
-from support import ledger, options, storage, workdir
+from collection.start import hold, look_at
+from folders import append, predict
+from methods.kit import KIT
+from support import ledger, options, sources, storage, workdir
 from support.errors import Refusal
 
-TASKS = [1, 2, 3]
 WRITES = {1: ["labels.npy", "images.npy"], 2: ["clean.npy", "expert.pt"], 3: ["memory.pt"]}
 WRITES[4] = ["model.pt"]
 READS = {2: ["labels.npy"], 3: ["labels.npy", "clean.npy", "expert.pt", "^memory.pt"]}
 READS[4] = ["labels.npy", "clean.npy", "^memory.pt", "^model.pt"]  # ^ is the task before
+ACTIONS = ["all"] * 5 + ["stage", "stage", "task", "setting", "edit", "delete", "append"]
 SETTING = {2: "expert_epochs", 3: "memory", 4: "epochs"}
 
 
@@ -28,15 +29,10 @@ class Killed(BaseException):
     pass
 
 
-def arguments(work, **more):
-    plain = {"device": "cpu", "task": None, "run_all": False, "append": False}
-    return argparse.Namespace(work=work, **plain | more)
-
-
-def names_read(stage, task):
-    return [
-        f"task{task - (n[0] == '^')}/{n.lstrip('^')}" for n in READS[stage] if task > (n[0] == "^")
-    ]
+def names_read(method, stage, task):
+    names = READS[stage] + ["^expert.pt"] * (method == "plus" and stage == 2)
+    earlier = [f"task{task - 1}/{name[1:]}" for name in names if name[0] == "^" and task > 1]
+    return [f"task{task}/{name}" for name in names if name[0] != "^"] + earlier
 
 
 def put(run, stage, task, content):
@@ -46,8 +42,8 @@ def put(run, stage, task, content):
 
 
 class World:
-    def __init__(self, work, rng):
-        self.work, self.rng, self.edits = work, rng, set()
+    def __init__(self, work, rng, method):
+        self.work, self.rng, self.method, self.edits = work, rng, method, set()
         self.made = {}  # each content that a stage wrote: its settings and the files that it read
         info = {
             "program": "dscnl",
@@ -57,16 +53,32 @@ class World:
             "class_names": [],
         }
         info |= {"steps": {}, "written": {}, "last_seen": {}, "tasks": [[0], [1], [2]]}
-        info["settings"] = dict.fromkeys(options.SETTINGS) | options.complete("small", {})
-        run = workdir.Run(arguments(work), info | {"channels": 3, "white": 0})
-        for task in TASKS:
+        settings = options.complete(KIT.methods, "small", {"method": method})
+        info["settings"] = dict.fromkeys(options.SETTINGS) | settings
+        run = workdir.Run(argparse.Namespace(work=work), info | {"channels": 3, "white": 0}, KIT)
+        for task in run.tasks:
             put(run, 1, task, b"given")
-        run.commit([(1, task) for task in TASKS])
+        run.commit([(1, task) for task in run.tasks])
 
-    def stage(self, stage, **more):
-        with hold(arguments(self.work, **more)) as run:
+    @property
+    def tasks(self):
+        return look_at(self.work).tasks
+
+    def append(self):
+        with hold(self.work) as run:
+            task = run.tasks[-1] + 1
+            append.check_ready(run, task)
+            run.info["tasks"].append([task - 1])
+            put(run, 1, task, b"given")
+            run.commit([(1, task)])
+        for stage in 2, 3, 4:
+            self.stage(stage, run_all=True, append=True)
+
+    def stage(self, stage, append=False, **more):
+        with hold(self.work, device="cpu", append=append, **more) as run:
             for task in run.todo(stage):
-                read = {name: (self.work / name).read_bytes() for name in names_read(stage, task)}
+                names = names_read(self.method, stage, task)
+                read = {name: (self.work / name).read_bytes() for name in names}
                 used = {SETTING[s]: run.settings[SETTING[s]] for s in range(2, stage + 1)}
                 content = storage.digest(
                     repr([read, used, self.rng.randrange(2)]).encode()
@@ -75,9 +87,11 @@ class World:
                 put(run, stage, task, content)
 
     def act(self):
-        rng, stage, task = self.rng, self.rng.choice([2, 3, 4]), self.rng.choice(TASKS)
-        action = rng.choice(["all"] * 5 + ["stage", "stage", "task", "setting", "edit", "delete"])
-        if action == "all":
+        rng, stage, task = self.rng, self.rng.choice([2, 3, 4]), self.rng.choice(self.tasks)
+        action = rng.choice(ACTIONS)
+        if action == "append":
+            self.append()
+        elif action == "all":
             for each in 2, 3, 4:
                 self.stage(each, run_all=True)
         elif action in ("edit", "delete"):
@@ -90,13 +104,15 @@ class World:
                     path.write_bytes(edit := b"edit %d" % rng.getrandbits(32))
                     self.edits.add(edit)
         else:
-            more = {"task": {"task": task}, "setting": {SETTING[stage]: rng.choice([8, 9])}}
+            typed = {SETTING[stage]: rng.choice([8, 9])}
+            more = {"task": {"task": task}, "setting": {"typed": typed}}
             self.stage(stage, **more.get(action, {}))
 
     def check(self, had_model):
+        """had_model is the last task that was ever learnt, or 0. Gives the same for next time."""
         contents = {path: path.read_bytes() for path in self.work.glob("task*/*")}
         assert self.edits <= set(contents.values())
-        with hold(arguments(self.work)) as run:
+        with hold(self.work) as run:
             for stage, task in (step for step in run.finished() if step[0] > 1):
                 own = {contents.get(run.path(task, name)) for name in WRITES[stage]} - self.edits
                 assert len(own) <= 1, "the files of one step are from two"
@@ -104,12 +120,14 @@ class World:
                     assert used.items() <= run.settings.items()
                     assert all(contents.get(self.work / n, was) == was for n, was in read.items())
             if had_model:
-                assert predict.last_model(run)[0]["path"] == run.path(TASKS[-1], "model.pt")
-            return run.last_learnt() == TASKS[-1]
+                found = predict.last_model(run)[0]["path"]
+                assert found in [run.path(task, "model.pt") for task in run.tasks[had_model - 1 :]]
+            return run.tasks[-1] if run.last_learnt() == run.tasks[-1] else had_model
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_nothing_is_stale_or_lost(tmp_path, monkeypatch, seed):
+@pytest.mark.parametrize("method", ["dscnl", "plus"])
+def test_nothing_is_stale_or_lost(tmp_path, monkeypatch, seed, method):
     rng, fuse, replace = random.Random(seed), [0], Path.replace
 
     def mortal_replace(source, target):
@@ -120,17 +138,19 @@ def test_nothing_is_stale_or_lost(tmp_path, monkeypatch, seed):
 
     monkeypatch.setattr(Path, "replace", mortal_replace)
     monkeypatch.setattr(storage.os, "fsync", lambda _: None)
-    monkeypatch.setattr(ledger, "code", lambda *_: "the same")
+    monkeypatch.setattr(sources, "checksum", lambda *_: "the same")
     monkeypatch.setattr(workdir.Run, "load", lambda run, *name: {"path": run.path(*name)})
-    world, had_model = World(tmp_path, rng), False
+    world, had_model = World(tmp_path, rng, method), 0
     for step in range(30):
         fuse[0] = rng.randrange(1, 12) if step > 2 and rng.random() < 0.3 else 0
         with suppress(Refusal, Killed):
             world.act()
-        had_model |= world.check(had_model)
+        had_model = world.check(had_model)
 
     fuse[0] = 0
-    if all((tmp_path / f"task{task}" / name).exists() for task in TASKS for name in WRITES[1]):
+    if all(
+        (tmp_path / f"task{task}" / name).exists() for task in world.tasks for name in WRITES[1]
+    ):
         for stage in 2, 3, 4:
             world.stage(stage, run_all=True)
-        assert world.check(had_model), "run_all.sh must finish whatever can be finished"
+        assert world.check(0) == world.tasks[-1], "run_all.sh must finish whatever can be finished"

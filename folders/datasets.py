@@ -2,36 +2,53 @@
 
 import argparse
 import os
-from dataclasses import replace
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
+import common
 from folders import tables
+from folders.arrays import load_npz
 from folders.dataset import load_files
 from folders.scale import White
-from support.arrays import Damaged, load_npz
 from support.dataset import Dataset
 from support.errors import Refusal
-from support.storage import digest
+from support.storage import digest, md5
 
 MEDMNIST_SIZES = [28, 64, 128, 224]
 NO_UP = {"bloodmnist", "pathmnist", "dermamnist", "tissuemnist"}  # cells, tissue and skin
 
+Reading = Callable[[], AbstractContextManager[None]]  # turns a failure into advice
+
+
+def as_dataset(
+    name: str, splits: dict[str, common.Split], names: list[str], checksum: str, reading: Reading
+) -> Dataset:
+    @lru_cache(1)  # one split stays in memory
+    def images(split: str) -> np.ndarray:
+        images.cache_clear()
+        with reading():
+            found = splits[split].images()
+            if found.dtype != np.uint8 or len(found) != len(splits[split].labels):
+                raise ValueError("not in MedMNIST's layout")
+        return found
+
+    labels = {split: own.labels for split, own in splits.items()}
+    _, height, width, _ = images("train").shape
+    return Dataset(name, labels, images, names, checksum, [width, height])
+
 
 def load_digits() -> Dataset:
-    from sklearn import datasets  # slow to import
-
-    digits = datasets.load_digits()
-    images = (digits.images[..., None] * 255 / 16).round().astype(np.uint8)
-    # One split for every seed, 7:1:2 as in MedMNIST.
-    order = np.random.default_rng(0).permutation(len(images))
-    parts = np.split(order, [int(0.7 * len(order)), int(0.8 * len(order))])
-    rows = dict(zip(["train", "val", "test"], parts, strict=True))
-    labels = {split: digits.target[rows[split]].astype(np.int64) for split in rows}
-    checksum = digest(images.tobytes())
-    names = [str(digit) for digit in range(10)]
-    return Dataset("digits", labels, lambda split: images[rows[split]], names, checksum, [8, 8])
+    splits = common.load_digits()
+    # The checksum is of the images in scikit-learn's order.
+    images = np.concatenate([own.images() for own in splits.values()])
+    checksum = digest(images[np.random.default_rng(0).permutation(len(images)).argsort()].tobytes())
+    return as_dataset("digits", splits, [str(digit) for digit in range(10)], checksum, nullcontext)
 
 
 def medmnist_flag(name: str) -> str | None:
@@ -64,22 +81,27 @@ def load_medmnist(name: str, data_dir: Path | None, size: int) -> Dataset:
     url, checksum = info[f"url{suffix}"], info[f"MD5{suffix}"]
     if not path.exists():
         download(url, checksum, path)
-    try:
-        data = load_npz(path, None)
-    except Damaged:
-        raise Refusal(
-            f"{path} is truncated or damaged: delete it and repeat the command, or fetch {url} "
-            f"(MD5 {checksum}) in its place"
-        ) from None
-    if data.class_names != list(info["label"]):
+
+    @contextmanager
+    def reading() -> Iterator[None]:
+        try:
+            yield
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError):
+            raise Refusal(
+                f"{path} is truncated, or no MedMNIST file: delete it and repeat the command, "
+                f"fetch {url} (MD5 {checksum}) in its place, or give its path as the dataset"
+            ) from None
+
+    with reading():
+        splits = common.load_medmnist(path)
+    if set(map(str, splits["train"].labels)) != set(info["label"]):
         raise Refusal(f"{path} lacks the classes of {flag}: give its path as the dataset instead")
-    official = data.md5 == checksum
-    if not official:
+    data = as_dataset(flag, splits, list(info["label"].values()), md5(path), reading)
+    data.official = data.md5 == checksum
+    data.any_orientation = flag in NO_UP
+    if not data.official:
         print(f"note: {path} is not the official MedMNIST file (its MD5 is {data.md5})")
-    names = list(info["label"].values())
-    return replace(
-        data, name=flag, class_names=names, official=official, any_orientation=flag in NO_UP
-    )
+    return data
 
 
 def is_named(name: str) -> bool:

@@ -1,20 +1,21 @@
 """Run stages one after another, in one process and under one lock. run_all.sh calls this.
 
-python support/in_turn.py "01_make_noisy.py 02_filter.py" blood 0.3 [options]
+python collection/in_turn.py "01_make_noisy.py 02_filter.py" blood 0.3 [options]
 """
 
 import gc
 import runpy
 import sys
 
+from methods import METHODS
 from support import ROOT, lock, options
 from support.errors import one_line_errors
 
 
 def main() -> None:
     scripts, words = sys.argv[1].split(), ["--run-all", *sys.argv[2:]]
-    args = options.parse(1, None, words)
-    sys.path[0] = str(ROOT)  # as for a stage. This folder's datasets.py would hide a library's
+    args = options.parse(METHODS, 1, None, words)
+    sys.path[0] = str(ROOT)  # as for a stage
     gc.set_threshold(100_000)  # loading torch makes many objects, and hardly any garbage
     with one_line_errors(1), lock.hold(args.work, create=args.may_create):
         lock.shared.add(args.work)

@@ -8,14 +8,15 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 
-from folders import predict, review
-from methods import FOR_OWN_IMAGES, METHODS, handedness
-from support import datasets, devices, ledger, lock, options, pretrained, storage
+from folders import datasets, predict, review
+from support import devices, ledger, lock, options, storage
 from support.dataset import Dataset, without_copies
 from support.errors import Refusal
+from support.method import Kit
 from support.workdir import CHUNK, Run, check_task
 
 Cut = Callable[[list[int], list[int]], list[list[int]]]
@@ -35,14 +36,14 @@ def take(data: Dataset, tasks: list[int], entry: dict[str, Any]) -> Intake:
 
 
 def choose_settings(
-    args: argparse.Namespace, repeated: dict[str, Any], device: torch.device
+    args: argparse.Namespace, kit: Kit, repeated: dict[str, Any], device: torch.device
 ) -> dict[str, Any]:
     """repeated is the run.json of a run that the command repeats, or else empty."""
     typed = options.given(args)
     unasked = {"preset": "paper" if device.type == "cuda" else "small"}
     if datasets.own_files(args.dataset):
-        unasked["method"] = FOR_OWN_IMAGES
-    settings = options.complete((unasked | typed)["preset"], unasked | typed)
+        unasked["method"] = kit.for_own_images
+    settings = options.complete(kit.methods, (unasked | typed)["preset"], unasked | typed)
     if repeated:  # defaults differ between machines and releases, and a run keeps its own
         own, chosen = repeated["settings"], repeated["chosen"]
         kept = {name: value for name, value in own.items() if name not in chosen | typed}
@@ -51,7 +52,7 @@ def choose_settings(
         if typed.get("pretrained") is True and chosen.get("pretrained"):
             kept["pretrained"] = own["pretrained"]
         settings |= kept
-    elif METHODS[settings["method"]].pretrained:
+    elif kit.methods[settings["method"]].pretrained:
         for name in (name for name in typed if name.endswith(("epochs", "lr", "batch_size"))):
             print(f"note: {settings['method']} trains no network: {options.flag(name)} is unused")
     print(
@@ -78,7 +79,7 @@ def describe(run: Run, settings: dict[str, Any], data: Dataset, cut: Cut) -> dic
         raise Refusal(f"--class-order must list each class from 0 to {classes - 1} exactly once")
     if sum(sizes) != classes or min(sizes) < 2:
         raise Refusal(f"--tasks must add up to {classes} classes, with at least 2 in each task")
-    options.check(settings, classes)
+    options.check(run.methods, settings, classes)
     any_orientation = bool(args.any_orientation or data.any_orientation)
     return {
         "program": "dscnl",
@@ -104,10 +105,11 @@ def describe(run: Run, settings: dict[str, Any], data: Dataset, cut: Cut) -> dic
 
 
 def differences(run: Run, new: dict[str, Any]) -> list[str]:
-    was, now = ({"noise": info["noise"], **info["settings"]} for info in (run.info, new))
-    found = [f"{name} {was[name]}, not {now[name]}" for name in now if was[name] != now[name]]
+    was = {"noise": run.info["noise"], **run.settings}
+    now = {"noise": new["noise"], **new["settings"]}
+    found = [f"{n} {was[n]}, not {now[n]}" for n in now if was.get(n, now[n]) != now[n]]
     copy = run.work / "pretrained.pt"
-    if not found and copy.exists() and pretrained.has_changed(now, new["channels"], copy):
+    if not found and copy.exists() and run.kit.weights_have_changed(now, new["channels"], copy):
         found.append(f"other weights than {now['pretrained']} now has")
     if not found and run.info["dataset"]["md5"] != new["dataset"]["md5"]:
         found.append("other images or labels")
@@ -123,12 +125,12 @@ def check_nothing_was_appended(args: argparse.Namespace, old: dict[str, Any]) ->
         )
 
 
-def read_dataset(run: Run, cut: Cut) -> Intake:
+def load(run: Run, cut: Cut) -> Intake:
     """Read the dataset, and leave in run.info the run that it is to fill."""
     args, old = run.args, run.info
     check_nothing_was_appended(args, old)
     repeat = bool(old) and not args.overwrite
-    settings = choose_settings(args, old if repeat else {}, run.device)
+    settings = choose_settings(args, run.kit, old if repeat else {}, run.device)
     kept = (old["white"], old["dataset"].get("split_by_name", False)) if repeat else ()
     data = datasets.load(args, settings["size"], 3, *kept)
     info = describe(run, settings, data, cut)
@@ -158,8 +160,9 @@ def resize(images: np.ndarray, size: int) -> np.ndarray:
     return np.stack([np.asarray(image) for image in resized]).reshape(len(images), size, size, -1)
 
 
-def save_images(run: Run, task: int, name: str, images: np.ndarray, rows: np.ndarray) -> None:
-    """Save images[rows] at the run's size, a chunk at a time: a task can be gigabytes."""
+def save_images(run: Run, task: int, name: str, images: np.ndarray, mask: np.ndarray) -> None:
+    """Save images[mask] at the run's size, a chunk at a time: a task can be gigabytes."""
+    rows = np.flatnonzero(mask)
     size = run.settings["size"]
     shape = (len(rows), size, size, images.shape[3])
     with storage.atomic(run.draft(f"task{task}/{name}")) as file:
@@ -169,17 +172,22 @@ def save_images(run: Run, task: int, name: str, images: np.ndarray, rows: np.nda
             file.write(resize(images[rows[start : start + CHUNK]], size).tobytes())
 
 
+def rows_in(run: Run, task: int, labels: np.ndarray) -> np.ndarray:
+    """Which of a dataset's images belong to a task."""
+    return np.flatnonzero(np.isin(labels, run.classes(task)))
+
+
 def paths_of(run: Run, task: int, data: Dataset, noisy: np.ndarray) -> dict[str, list[str]]:
     """Where a task's images came from, by the name of the file that says so."""
-    found = {"paths.json": [data.path(row) for row in run.rows(task, noisy)]}
+    found = {"paths.json": [data.path(row) for row in rows_in(run, task, noisy)]}
     for split in data.files.keys() - {"train"}:
-        rows = run.rows(task, data.labels[split])
+        rows = rows_in(run, task, data.labels[split])
         found[f"{split}_paths.json"] = [data.files[split][row] for row in rows]
     return found
 
 
 def check_disk(run: Run, data: Dataset, tasks: list[int]) -> None:
-    count = sum(len(run.rows(t, own)) for t in tasks for own in data.labels.values())
+    count = sum(len(rows_in(run, t, own)) for t in tasks for own in data.labels.values())
     needed = count * run.settings["size"] ** 2 * run.info["channels"]
     if needed > (free := shutil.disk_usage(run.work).free):
         raise Refusal(
@@ -197,7 +205,7 @@ def choose_mirroring(run: Run, tasks: list[int]) -> None:
     for task in tasks:
         drafts = [run.draft(f"task{task}/{name}.npy") for name in ["images", "labels"]]
         images, labels = (np.load(path, mmap_mode="r") for path in drafts)
-        if run.info["mirrored"] < task - 1 or not handedness.may_mirror(images, labels):
+        if run.info["mirrored"] < task - 1 or not run.kit.may_mirror(images, labels):
             break
         run.info["mirrored"] = task
     if (last := run.info["mirrored"]) >= tasks[0]:
@@ -208,7 +216,7 @@ def replace_tasks(run: Run, tasks: list[int], more: list[str]) -> None:
     """Commit the drafts. Of a run that they replace, the last model stays usable."""
     dropped: list[int] = []
     if run.args.overwrite and lock.is_run(run.work):
-        old = Run(run.args, storage.load(run.work / "run.json"))
+        old = Run(run.args, storage.load(run.work / "run.json"), run.kit)
         if "steps" in old.info:  # a collection hands on its own
             predict.keep_last_model(old)
         run.info["written"], dropped = old.info["written"], list(old.tasks[len(run.tasks) :])
@@ -221,12 +229,34 @@ def replace_tasks(run: Run, tasks: list[int], more: list[str]) -> None:
             run.path(task, "").rmdir()
 
 
+def print_table_1(run: Run, tasks: list[int], labels: np.ndarray, noisy: np.ndarray) -> None:
+    table = pd.DataFrame([(t, k) for t in tasks for k in run.classes(t)], columns=["task", "class"])
+    counted = {"images": labels}
+    if run.args.noise > 0:
+        print(f"realised noise rate {np.mean(labels != noisy):.3f}, on top of the dataset's own")
+        counted = {"images": labels, "after noise": noisy, "not flipped": noisy[labels == noisy]}
+    for name, column in counted.items():
+        table[name] = [np.sum(column == label) for label in table["class"]]
+    table["name"] = [run.info["class_names"][label][:40] for label in table["class"]]
+    print("Table 1: each class's training images", table.to_string(index=False), sep="\n")
+
+
+@contextmanager
+def saving(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]:
+    """Gives the tasks to save. It then puts their files in place, and prints Table 1."""
+    true = intake.data.labels["train"]
+    if empty := np.setdiff1d(true, noisy).tolist():
+        raise Refusal(f"the noise leaves class {empty[0]} empty: lower it, or change --seed")
+    with drafting(run, intake, noisy) as tasks:
+        yield tasks
+    if tasks:
+        print_table_1(run, tasks, true, noisy)
+    run.print_next()
+
+
 @contextmanager
 def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]:
-    """Gives the tasks to save, and then puts their files in place.
-
-    A task that the run already has gets back only its missing files, so corrections stay.
-    """
+    """A task that the run already has gets back only its missing files, so corrections stay."""
     data, tasks, entry = intake
     valid, checksum = run.valid(), storage.digest(noisy.tobytes())
     if entry.setdefault("labels_md5", checksum) != checksum and not run.info["appended"]:
@@ -246,7 +276,7 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
     source, more = run.settings["pretrained"], []
     if source and not run.args.append and (new or not (run.work / "pretrained.pt").exists()):
         storage.save(
-            run.draft("pretrained.pt"), pretrained.load_weights(run.settings, run.info["channels"])
+            run.draft("pretrained.pt"), run.kit.load_weights(run.settings, run.info["channels"])
         )
         more.append("pretrained.pt")
     check_disk(run, data, new + lost)
@@ -258,8 +288,12 @@ def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]
             run.save(task, "decoys.npy", run.load(task - 1, "memory.pt")["images"])
         for name, paths in paths_of(run, task, data, noisy).items():
             run.save(task, name, paths)
-    names = [name for task in lost for name in ledger.outputs(1, task)[::-1]] + more * (not new)
+    names = [name for task in lost for name in ledger.outputs(1, task)[::-1]]
+    if not new:
+        names += more
     run.publish([name for name in names if not (run.work / name).exists()])
+    for name in names:
+        run.draft(name).unlink(missing_ok=True)
     if new:
         choose_mirroring(run, new)
         replace_tasks(run, new, more)

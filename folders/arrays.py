@@ -21,17 +21,13 @@ PARTS |= dict.fromkeys(["labels", "label", "y", "targets", "target"], "labels")
 CHUNK = 512  # images converted at a time
 
 
-class Damaged(Refusal):
-    """The file cannot be read as an .npz at all."""
-
-
 @contextmanager
 def open_npz(path: Path) -> Iterator[NpzFile]:
     try:
         with path.open("rb") as raw, NpzFile(raw, allow_pickle=False) as file:
             yield file
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise Damaged(
+        raise Refusal(
             f"{path} is truncated, or not an .npz of plain arrays ({error}): fetch or save it anew"
         ) from error
 
