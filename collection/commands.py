@@ -99,7 +99,8 @@ def note_doubts(before: table.Table, after: table.Table) -> None:
     old = {row.id: row for row in before.rows}
     new = {row.checksum for row in after.rows if row.id not in old}
     rows = [row for row in after.rows if row.checksum in new]
-    checksums, paths = [row.checksum for row in rows], [row.path for row in rows]
+    checksums = [row.checksum for row in rows]
+    paths = [row.path for row in rows]
     splits.note_copies(checksums, [row.label for row in rows], paths, "two classes")
     sides = [row.split == "train" for row in rows]
     splits.note_copies(checksums, sides, paths, "training and held out too")
@@ -123,7 +124,8 @@ def take_source(args: argparse.Namespace, now: State, first: bool) -> set[str]:
         )
     if args.append and args.overwrite and now.change:
         take_back(now, path)
-    before, found = now.table, source.read(path, now, first)
+    before = now.table
+    found = source.read(path, now, first)
     rejected = {row.id for row, opinion in review.ranked(now) if not opinion.kept}
     now.table, report = merge(before, found, rejected)
     moves_only = all(change.startswith("found") for change in report.changes)
@@ -140,9 +142,8 @@ def take_source(args: argparse.Namespace, now: State, first: bool) -> set[str]:
 
     free = set[str]()
     if not any(entry.split == "test" for entry in found.entries):
-        free = {row.id for row in now.table.rows if row.split != "val"} - {
-            r.id for r in before.rows
-        }
+        known = {row.id for row in before.rows}
+        free = {row.id for row in now.table.rows if row.split != "val"} - known
     now.info["dataset"]["held_out"] |= bool(free)
     if args.append and now.table != before:
         now.change = table.difference(found.name, before, now.table)

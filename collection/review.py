@@ -65,14 +65,9 @@ def draw_sheets(state: State) -> dict[str, int]:
     listed = [pair for pair in ranked(state) if pair[0].verdict is not False]
     rejected = sum(not opinion.kept for _, opinion in listed)
     unchecked = sum(opinion.unchecked for _, opinion in listed)
-    shown = [
-        *enumerate(
-            listed[
-                : max(rejected + min(unchecked, sheets.TILES) + sheets.NEAR_CUT, sheets.TILES // 2)
-            ],
-            2,
-        )
-    ]
+    wanted = rejected + min(unchecked, sheets.TILES) + sheets.NEAR_CUT
+    count = max(wanted, sheets.TILES // 2)
+    shown = list(enumerate(listed[:count], 2))  # with their lines in the list
     starts = range(0, len(shown), sheets.TILES)
     for number, start in enumerate(starts, 1):
         tiles = []
@@ -81,7 +76,7 @@ def draw_sheets(state: State) -> dict[str, int]:
             tiles.append(sheets.Tile(image, line, row.label, opinion.other, opinion.kept))
         name = "suspects.png" if number == 1 else f"suspects-{number}.png"
         sheets.draw(tiles, f"Sheet {number} of {len(starts)} of the suspects", state.work / name)
-    more = f" (and {len(starts) - 1} more sheets)" * (len(starts) > 1)
+    more = f" (and {len(starts) - 1} more sheets)" if len(starts) > 1 else ""
     print(
         f"\n{rejected} of {len(listed)} labels are rejected.",
         f"See {LIST} and suspects.png{more} in {state.work}",

@@ -13,6 +13,7 @@ from support.errors import Refusal
 
 SUFFIXES = {".csv", ".tsv", ".txt"}
 MISSING = {"NA", "N/A", "#N/A", "NaN", "nan"}  # how R, Excel and pandas write an empty cell
+MARK = r"[01]([.,]0*)?([eE][+-]?0+)?"
 WORDS = dict.fromkeys(["yes", "y", "true", "1", "1.0", "keep"], "yes") | {"remove": "remove"}
 WORDS |= dict.fromkeys(["no", "n", "false", "0", "0.0", "drop"], "no") | {"": ""}
 
@@ -72,20 +73,24 @@ def read_paths(path: Path) -> list[Path]:
 # ---- Labels ----
 
 
-def label_from_marks(rows: list[Row], titles: dict[str, str], path: Path) -> None:
-    """With no label column, each class may have a column of 0 and 1."""
-    others = [name for name in titles if name not in ("path", "group", "split", "kept", "")]
-    classes = [n for n in others if all(row.get(n) in ("0", "1", "0.0", "1.0") for row in rows)]
+def label_from_marks(rows: list[tuple[int, Row]], titles: dict[str, str], path: Path) -> None:
+    """With no label column, each class may have a column of 0 and 1. An empty cell is a 0."""
+    classes = []
+    for name in (name for name in titles if name not in ("path", "group", "split", "kept", "")):
+        cells = [(line, row[name]) for line, row in rows if row.get(name) and row.get("path")]
+        odd = [(line, cell) for line, cell in cells if not re.fullmatch(MARK, cell)]
+        if len(odd) >= len(cells) / 2:
+            continue
+        if odd:
+            line, cell = odd[0]
+            raise Refusal(f"line {line} of {path} has {cell!r} under {titles[name]}: write 0 or 1")
+        classes.append(name)
     if len(classes) < 2:
-        raise Refusal(
-            f"{path} needs a column label, and has {', '.join([*titles.values()][:12])}: name it "
-            "so in its header"
-        )
-    print(
-        f"note: the label is taken from the columns {', '.join(map(titles.__getitem__, classes))}"
-    )
-    for row in rows:
-        row["label"] = "|".join(titles[name] for name in classes if float(row[name]))
+        found = ", ".join([*titles.values()][:12])
+        raise Refusal(f"{path} needs a column label, and has {found}: name it so in its header")
+    print(f"note: the label is taken from the columns {', '.join(titles[k] for k in classes)}")
+    for _, row in rows:
+        row["label"] = "|".join(titles[k] for k in classes if row.get(k, "").startswith("1"))
 
 
 def clear_unlabelled(rows: list[Row], classes: Collection[str]) -> None:
@@ -148,12 +153,13 @@ def read_table(path: Path, classes: Collection[str] = ()) -> list[Entry]:
     """classes are those that the run already has."""
     rows, titles = read_rows(path, ["path", "label", "group"])
     if "label" not in titles:
-        label_from_marks([row for _, row in rows], titles, path)
+        label_from_marks(rows, titles, path)
     clear_unlabelled([row for _, row in rows], classes)
     listed = [(line, row) for line, row in rows if row.get("path")]
     paths = locate_all([row["path"] for _, row in listed], path) if listed else []
 
-    entries, read = dict[Path | str, Entry](), 0
+    entries: dict[Path | str, Entry] = {}
+    read = 0
     for (line, row), image in zip(listed, paths, strict=True):
         where = f"line {line} of {path}"
         entry = read_entry(row, image, where)

@@ -34,6 +34,7 @@ def test_tables_as_spreadsheets_save_them(tmp_path, text, encoding):
         (b"Image Index,Finding Labels\na.png,Mass|Nodule", "several labels, 'Mass.Nodule'"),
         (b'path,label\na.png,x\nb.png,y\nc.png,"x, y"', "several labels"),
         (b"filename,cat,dog\na.png,1,1\nb.png,0,1", "several labels"),
+        (b"file,a,b,c\na.png,1,,0\nb.png,0,1,0\nc.png,0,0,?", "line 4 .* under c: write 0 or 1"),
         (b"path,label\n\xe9.png,x", "line 2 .* not UTF-8"),
         (b"path,label\na.png,x\na.png,y", "line 3 .* second label"),
         (b"path,label,split\na.png,x,fold1", "train, val or test"),
