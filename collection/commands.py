@@ -83,7 +83,8 @@ def take_back(now: State, path: Path | None) -> None:
             f"row(s): use --append alone to add {path.name}, or --undo alone to drop that"
         )
     print(f"taking back the append of {now.change.source}. Images that it removed stay removed")
-    now.table, now.change = table.undo(now.table, now.change), None
+    now.table = table.undo(now.table, now.change)
+    now.change = None
     now.info["appended"].pop()
 
 

@@ -141,7 +141,8 @@ def as_experiment(run: Ledger) -> dict[str, Any]:
             run.info["written"][name] = storage.md5(drafts / name)
         text = json.dumps(run.info)
         for task in run.tasks if run.method.pretrained else []:
-            name, model = f"task{task}/model.pt", stored(run, task, "model.pt") or {}
+            name = f"task{task}/model.pt"
+            model = stored(run, task, "model.pt") or {}
             if "scatter" in model:  # what was built on it stays current
                 storage.save(drafts / name, with_sums(model))
                 text = text.replace(storage.md5(run.work / name), storage.md5(drafts / name))
@@ -167,7 +168,8 @@ def is_a_labs(run: Ledger) -> bool:
 
 def edited_masks(run: Ledger, task: int) -> dict[int, bool]:
     """The rows of a task's clean.npy that a person changed."""
-    clean, paths = stored(run, task, "clean.npy"), stored(run, task, "paths.json")
+    clean = stored(run, task, "clean.npy")
+    paths = stored(run, task, "paths.json")
     listed = run.work / f"task{task}/suspects.csv"
     if clean is None or paths is None or not listed.exists():
         return {}
@@ -183,8 +185,12 @@ def edited_masks(run: Ledger, task: int) -> dict[int, bool]:
 
 def gather_rows(run: Ledger, state: State) -> dict[Key, Row]:
     """The catalogue's images, and those of tasks that it lacks. Their pixels go to the state."""
-    names, records, copies = run.info["class_names"], catalogue(run), Counter[str]()
-    first_labels, pictures, verdicts = dict[Key, int](), {}, dict[Key, bool]()
+    names = run.info["class_names"]
+    records = catalogue(run)
+    copies = Counter[str]()
+    first_labels = dict[Key, int]()
+    pictures = {}
+    verdicts = dict[Key, bool]()
     for task in run.tasks:
         verdicts |= {(task, "train", row): own for row, own in edited_masks(run, task).items()}
         for split, prefix in PREFIXES.items():
@@ -221,7 +227,8 @@ def take_bank(run: Ledger, bank: dict[str, Any], rows: dict[Key, Row]) -> dict[K
     features = {}
     for place, number in enumerate(bank["ids"].tolist()):
         task, row = divmod(number, frozen.TASK)
-        key, name = (task, "train", row), names[bank["labels"][place]]
+        key = (task, "train", row)
+        name = names[bank["labels"][place]]
         if key not in rows:  # the bank alone is left of it
             file = "", f"task{task}/images.npy[{row}]", ""
             words = (Word(f"task{task}", name),)
@@ -236,7 +243,8 @@ def take_bank(run: Ledger, bank: dict[str, Any], rows: dict[Key, Row]) -> dict[K
 
 def fill(state: State, run: Ledger, learnt: int) -> bool:
     """Give the state its table and features. Says whether the last model missed a correction."""
-    rows, bank = gather_rows(run, state), stored(run, learnt, "features.pt")
+    rows = gather_rows(run, state)
+    bank = stored(run, learnt, "features.pt")
     features = take_bank(run, bank, rows) if bank else {}
     unbanked = range(1, min((task for task, _, _ in features), default=learnt + 1))
     outside = [key for key in rows if key[0] in unbanked and key[1] == "train"]

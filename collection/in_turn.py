@@ -13,7 +13,8 @@ from support.errors import one_line_errors
 
 
 def main() -> None:
-    scripts, words = sys.argv[1].split(), ["--run-all", *sys.argv[2:]]
+    scripts = sys.argv[1].split()
+    words = ["--run-all", *sys.argv[2:]]
     args = options.parse(METHODS, 1, None, words)
     sys.path[0] = str(ROOT)  # as for a stage
     gc.set_threshold(100_000)  # loading torch makes many objects, and hardly any garbage

@@ -26,7 +26,8 @@ VERDICTS = {None: OPEN, True: KEPT, False: LEFT_OUT}
 def add_features(state: State, device: torch.device) -> None:
     rows = [row for row in state.table.rows if row.id not in state.features and not row.summed]
     if rows := [row for row in rows if state.has_picture(row)]:
-        size, channels = state.info["settings"]["size"], state.info["channels"]
+        size = state.info["settings"]["size"]
+        channels = state.info["channels"]
         extract = backbones.Extractor(state.model["network"], size, channels, device)
 
         def read(part: slice) -> np.ndarray:
@@ -52,7 +53,8 @@ def find_copies(state: State, free: Collection[str]) -> Tensor:
     for row, family in zip(rows, copies.families(near.likely)[places].tolist(), strict=True):
         families[family].append(row)
     if len(families) < len(rows):
-        exact, close = len(rows) - len(distinct), len(distinct) - len(families)
+        exact = len(rows) - len(distinct)
+        close = len(distinct) - len(families)
         print(f"{exact} image(s) are exact copies, and about {close} are near copies of another")
     if free and len(families) < len(distinct):
         split_again(state, [*families.values()], free)

@@ -115,7 +115,8 @@ def merge(table: Table, source: Source, rejected: set[str]) -> tuple[Table, Repo
     if names.renames:
         for key, row in rows.items():
             rows[key] = row._replace(first=renamed(row.first), label=renamed(row.label))
-    done, skipped = Counter({"removed": len(erased)}), Counter[str]()
+    done = Counter({"removed": len(erased)})
+    skipped = Counter[str]()
     for claim in claims:
         if claim.row.id in rows:
             row, change = words.hear(claim, rows[claim.row.id], names)

@@ -69,7 +69,8 @@ def claims_of(pairs: list[tuple[Entry, Row]], source: str, rejected: set[str]) -
 
 
 def find_names(claims: list[Claim], table: Table, source: str) -> Names:
-    classes, listed = table.names(), {claim.row.id for claim in claims}
+    classes = table.names()
+    listed = {claim.row.id for claim in claims}
     groups = defaultdict[str, list[Claim]](list)
     for claim in claims:
         groups[claim.before.label].append(claim)
@@ -84,7 +85,8 @@ def find_names(claims: list[Claim], table: Table, source: str) -> Names:
         said = Counter(claim.now.label for claim in group)
         if name in said:
             continue
-        old, (new, count) = former.get(name, name), said.most_common(1)[0]
+        old = former.get(name, name)
+        (new, count) = said.most_common(1)[0]
         members = [row for row in table.rows if row.label == old]
         # A table of corrections lists some of the images that came together. A rename lists all.
         others = {claim.row.source for claim in group} - {source}
@@ -118,7 +120,8 @@ def hear(claim: Claim, row: Row, names: Names) -> tuple[Row, str]:
         verdict, change = False, "left out"
         label = label if relabelled else row.label
     elif entry.issued and not entry.edited:
-        verdict, change = (start.kept == "yes" if entry.issued.ruled else None), "set back"
+        verdict = start.kept == "yes" if entry.issued.ruled else None
+        change = "set back"
         if row.label != names.today(before.label):  # someone has corrected it since
             return row, ""
     else:

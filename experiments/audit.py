@@ -67,12 +67,14 @@ def percent(hits: Tensor) -> float:
 def calibration_error(probabilities: Tensor, labels: Tensor) -> float:
     """The mean gap between confidence and accuracy, over 15 bins of confidence."""
     confidence, predicted = probabilities.float().max(1)
-    bins, gaps = (15 * confidence).long().clamp(max=14), confidence - (predicted == labels).float()
+    bins = (15 * confidence).long().clamp(max=14)
+    gaps = confidence - (predicted == labels).float()
     return float(torch.zeros(15).index_add_(0, bins, gaps).abs().sum() / len(labels))
 
 
 def measure(case: Case, flagged: Tensor, beliefs: Tensor, scores: Tensor) -> Cells:
-    wrong, truth = case.labels != case.true, case.data.split(case.args.split)[1]
+    wrong = case.labels != case.true
+    truth = case.data.split(case.args.split)[1]
     suggested = beliefs.scatter(1, case.labels[:, None], -1).argmax(1)
     worst = of_label(beliefs, case.labels).argsort()[: len(wrong) // 10]
     found = 2 * (wrong & flagged).sum() / (wrong.sum() + flagged.sum())
@@ -218,7 +220,8 @@ def main() -> None:
     args = parser.parse_args()
 
     args.strangers = args.strangers and Features(args.strangers, args)
-    data, rows = Features(args.dataset, args), defaultdict[tuple[str, str], list[Cells]](list)
+    data = Features(args.dataset, args)
+    rows = defaultdict[tuple[str, str], list[Cells]](list)
     for name in args.labels:
         for case in cases(name, data, args):
             for who, cells in STUDIES[args.study](case):

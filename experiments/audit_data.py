@@ -33,10 +33,12 @@ class Features:
         self.data = datasets.load(where, args.size)
 
     def cached(self, name: str, read: Callable[[], Any]) -> Tensor:
-        size, code = self.args.size, storage.md5(Path(backbones.__file__))[:8]
+        size = self.args.size
+        code = storage.md5(Path(backbones.__file__))[:8]
         path = self.args.cache / f"{self.data.md5}-{size}-{code}-{name}.npy"
         if not path.exists():
-            images, network = read(), backbones.describe(str(METHODS["frozen"].pretrained), size)
+            images = read()
+            network = backbones.describe(str(METHODS["frozen"].pretrained), size)
             extract = backbones.Extractor(network, size, images.shape[3], devices.pick(None))
             features = extract(images.shape[0], lambda rows: intake.resize(images[rows], size))
             storage.save(path, features)
@@ -68,7 +70,8 @@ class Features:
 
 
 def labels_named(name: str, features: Tensor, true: Tensor, seed: int) -> Tensor:
-    rng, targets = np.random.default_rng(seed), F.one_hot(true).float()
+    rng = np.random.default_rng(seed)
+    targets = F.one_hot(true).float()
     if name == "look-alike":
         nothing = ridge.no_sums(features.shape[1], targets.shape[1])
         scores, _ = ridge.Ridge(features, nothing, true.new_empty(len(true), 0)).fit(targets)

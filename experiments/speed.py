@@ -69,7 +69,8 @@ def our_rates(run: workdir.Run) -> tuple[float, float, float]:
     images, recipe = run.images(1), run.recipe(1)
     labels = common.positions(run.load(1, "labels.npy"), run.classes(1)).to(run.device)
     model = common.ResNet18(len(run.classes(1)), images.shape[3], run.settings["slim"])
-    model, pool = model.to(run.device), torch.arange(len(labels), device=run.device)
+    model = model.to(run.device)
+    pool = torch.arange(len(labels), device=run.device)
     batch = 2 * recipe.batch_size  # with its Mixup twins, as Avalanche's is with its replay half
     recipe = replace(recipe, epochs=math.ceil(50 / recipe.epoch_steps(len(pool))))
 
@@ -104,7 +105,8 @@ def main() -> None:
             return time_stages(arguments, Path(folder, "run"))
         rows = {}
         for number, command in enumerate(COMMANDS):
-            work, words = Path(folder, str(number)), [*arguments, "--method", *command.split()]
+            work = Path(folder, str(number))
+            words = [*arguments, "--method", *command.split()]
             rows[command] = time_whole(words, work), storage.load(work / "results.json")["faa"]
         print(f"a finished run_all.sh, repeated: {time_whole(words, work):.1f} s")
 

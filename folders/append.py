@@ -28,7 +28,8 @@ def next_task(run: Run, again: bool) -> int:
 
 
 def task_of_new_classes(run: Run, data: Dataset) -> int:
-    new, last = {class_key(name) for name in data.class_names}, run.tasks[-1]
+    new = {class_key(name) for name in data.class_names}
+    last = run.tasks[-1]
     known = {k: name for k, name in enumerate(run.info["class_names"]) if class_key(name) in new}
     task = next_task(run, again=bool(known.keys() & run.classes(last)))
     if learnt := [k for k in run.seen(task - 1) if k in known]:
@@ -55,7 +56,8 @@ def add_task(run: Run, task: int, data: Dataset) -> dict[str, Any]:
     """Note the task in run.info, and give its dataset's entry there."""
     check_ready(run, task)
     info = run.info
-    first, count = len(run.seen(task - 1)), len(data.class_names)
+    first = len(run.seen(task - 1))
+    count = len(data.class_names)
     if data.images("train").shape[3] != info["channels"]:
         raise Refusal(f"{run.args.dataset} and the run are not both grey or both RGB: convert it")
     if first + count > MAX_CLASSES:
@@ -63,7 +65,8 @@ def add_task(run: Run, task: int, data: Dataset) -> dict[str, Any]:
 
     entry = data.provenance() | {"noise": run.args.noise}
     if run.args.memory not in (None, run.settings["memory"]):
-        entry["memory_before"], info["settings"]["memory"] = run.settings["memory"], run.args.memory
+        entry["memory_before"] = run.settings["memory"]
+        info["settings"]["memory"] = run.args.memory
         for record in info["steps"].values():
             (record["inputs"] or {}).pop("memory", None)  # so the earlier tasks stay current
     options.check(run.methods, run.settings, first + count)

@@ -59,7 +59,8 @@ def load_files(
     sides = np.array(splits.choose(entries), "U5")
     if held_out and split_by_name:
         sides[train] = np.where(split_by_position(labels[train]), "test", "train")
-    checksums, paths = [e.checksum for e in entries], [str(e.path) for e in entries]
+    checksums = [e.checksum for e in entries]
+    paths = [str(e.path) for e in entries]
     splits.note_copies(checksums, labels.tolist(), paths, "two classes")
     splits.note_copies(checksums, (sides == "train").tolist(), paths, "training and held out too")
 

@@ -122,7 +122,8 @@ def load(
     white: White | None = None,
     split_by_name: bool = False,
 ) -> Dataset:
-    name, path = args.dataset, Path(os.path.abspath(os.path.expanduser(args.dataset)))
+    name = args.dataset
+    path = Path(os.path.abspath(os.path.expanduser(args.dataset)))
     if own_files(name):
         return load_files(path, args.work, size, channels, white, split_by_name)
     if path.is_dir():

@@ -25,7 +25,8 @@ def of_filter(run: Run, tasks: list[int]) -> dict[str, Any]:
     """Table 6."""
     rows: list[dict[str, Any]] = []
     for task in (t for t in tasks if run.has(t, "labels.npy", "confidence.npy", "filter.json")):
-        clean, correct = run.clean(task), show.correct_labels(run, task)
+        clean = run.clean(task)
+        correct = show.correct_labels(run, task)
         purity, recall = (None, None) if correct is None else purity_and_recall(clean, correct)
         rows.append(
             {
@@ -94,7 +95,8 @@ def of_accuracy(run: Run, scored: HeldOut, matrix: Matrix) -> dict[str, Any]:
 
 def report(run: Run, scored: HeldOut, matrix: Matrix, summary: dict[str, Percent]) -> None:
     finished = run.finished()
-    filtered, sampled = ([t for t in run.tasks if (stage, t) in finished] for stage in (2, 3))
+    filtered = [task for task in run.tasks if (2, task) in finished]
+    sampled = [task for task in run.tasks if (3, task) in finished]
     results = show.begin(run, scored.split)
     results |= of_filter(run, filtered)
     results |= of_memory(run, sampled)

@@ -119,7 +119,8 @@ def spellings(
     numbers = {Decimal(key): name for key, name in classes.items() if re.fullmatch(NUMBER, key)}
     spelt = {}
     for name in dict.fromkeys(names):
-        key, own = class_key(name), unicodedata.normalize("NFC", name).strip()
+        key = class_key(name)
+        own = unicodedata.normalize("NFC", name).strip()
         if cells and key not in classes and re.fullmatch(NUMBER, key):
             own = numbers.get(Decimal(key), own)
             if float(key).is_integer():

@@ -219,7 +219,8 @@ def replace_tasks(run: Run, tasks: list[int], more: list[str]) -> None:
         old = Run(run.args, storage.load(run.work / "run.json"), run.kit)
         if "steps" in old.info:  # a collection hands on its own
             predict.keep_last_model(old)
-        run.info["written"], dropped = old.info["written"], list(old.tasks[len(run.tasks) :])
+        run.info["written"] = old.info["written"]
+        dropped = list(old.tasks[len(run.tasks) :])
     more = more + [
         name for task in dropped for s in ledger.OUTPUTS for name in ledger.outputs(s, task)
     ]
@@ -258,7 +259,8 @@ def saving(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]:
 def drafting(run: Run, intake: Intake, noisy: np.ndarray) -> Iterator[list[int]]:
     """A task that the run already has gets back only its missing files, so corrections stay."""
     data, tasks, entry = intake
-    valid, checksum = run.valid(), storage.digest(noisy.tobytes())
+    valid = run.valid()
+    checksum = storage.digest(noisy.tobytes())
     if entry.setdefault("labels_md5", checksum) != checksum and not run.info["appended"]:
         print("note: stage 01 now draws other labels than it did, so the run is computed again")
         entry["labels_md5"], valid = checksum, set()

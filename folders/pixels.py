@@ -22,6 +22,7 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageErro
 from tqdm import tqdm
 
 from folders.scale import Limits, White, fit_white, limits_of, note_misfits, to_bytes
+from support.errors import first_few
 
 FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF"]
 MAX_PIXELS = 100_000_000
@@ -61,7 +62,8 @@ def deep_values(file: Any, path: Path) -> np.ndarray | None:
 
 def is_plain_tiff(tags: Any) -> bool:
     """Whether it holds unsigned bytes, in the usual channels. Pillow misreads many others."""
-    bits, kinds = tags.get(ExifTags.Base.BitsPerSample, [1]), tags.get(SAMPLE_FORMAT, [1])
+    bits = tags.get(ExifTags.Base.BitsPerSample, [1])
+    kinds = tags.get(SAMPLE_FORMAT, [1])
     unspecified = 0 in tags.get(ExifTags.Base.ExtraSamples, [])
     return bool(max(bits) <= 8 and max(kinds) == 1 and not unspecified)
 
@@ -96,7 +98,8 @@ def square(image: Image.Image, orientation: Any, size: int) -> Image.Image:
 def plain_pixels(file: Image.Image, size: int, channels: int) -> np.ndarray:
     file.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a smaller scale
     file.load()  # a TIFF is upright from here on, and has lost its tag
-    orientation, image = file.getexif().get(ExifTags.Base.Orientation), file
+    orientation = file.getexif().get(ExifTags.Base.Orientation)
+    image = file
     if file.has_transparency_data:
         layer = file if file.mode == "RGBA" else file.convert("RGBA")
         image = Image.new("RGB", file.size, "white")
@@ -128,7 +131,8 @@ def decode(path: Path, size: int, channels: int) -> Picture:
         if is_tiff:  # Pillow cannot even open some, such as colour in floats
             with tifffile.TiffFile(path) as tiff:
                 page, pages = tiff.pages.first, len(tiff.pages)
-                native, orientation = (page.imagewidth, page.imagelength), page.tags.valueof(274)
+                native = (page.imagewidth, page.imagelength)
+                orientation = page.tags.valueof(274)
         if native[0] * native[1] > MAX_PIXELS:
             raise ValueError(TOO_LARGE)
 
@@ -179,12 +183,12 @@ def decode_each(paths: Sequence[Path], size: int, channels: int) -> Iterator[Pic
             if isinstance(picture, str):
                 failed.setdefault(picture, []).append(str(path))
             else:
-                paged += [f"{path}, which has {picture.pages}"] * (picture.pages > 1)
+                if picture.pages > 1:
+                    paged.append(f"{path}, which has {picture.pages}")
                 yield picture
     if failed:
         causes = "; ".join(
-            f"{', '.join(names[:NAMED] + ['...'] * (len(names) > NAMED))} ({cause})"
-            for cause, names in failed.items()
+            f"{first_few(names, NAMED)} ({cause})" for cause, names in failed.items()
         )
         raise OSError(f"cannot read {causes}: replace or remove each")
     if paged:
@@ -208,7 +212,9 @@ class Spool:
         self, paths: Sequence[Path], size: int, channels: int, folder: Path | None = None
     ) -> None:
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.size, self.channels, self.items = size, channels, list[Stored]()
+        self.size = size
+        self.channels = channels
+        self.items = list[Stored]()
         self.white: White = 0
         natives = Counter[tuple[int, int]]()
         for row, picture in enumerate(decode_each(paths, size, channels)):
@@ -236,7 +242,8 @@ class Spool:
 
     def scale(self, white: White) -> None:
         """Set the scale of the deep images. With 0, each takes its own."""
-        self.white, deep = white, {item.path: item.limits for item in self.items if item.limits}
+        self.white = white
+        deep = {item.path: item.limits for item in self.items if item.limits}
         if deep and white:
             note_misfits(deep, white)
         elif deep:

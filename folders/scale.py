@@ -23,7 +23,8 @@ def limits_of(values: np.ndarray) -> Limits:
 
 def fit_white(limits: Sequence[Limits], whole: bool) -> White:
     """One scale for all these images, so that a dark one stays dark: their depth, if it shows."""
-    low, high = min(low for low, _ in limits), max(high for _, high in limits)
+    low = min(low for low, _ in limits)
+    high = max(high for _, high in limits)
     if low < -0.01 * high:
         return [low, max(high, low + 1e-9)]
     if whole:  # a 16-bit file often holds a camera's 10, 12 or 14 bits
@@ -43,7 +44,8 @@ def to_bytes(values: np.ndarray, white: White) -> np.ndarray:
 
 def note_misfits(limits: dict[Any, Limits], white: White) -> None:
     low, high = ends(white)
-    room, scale = 0.05 * (high - low), f"the run's scale of {low:g} to {high:g}"
+    room = 0.05 * (high - low)
+    scale = f"the run's scale of {low:g} to {high:g}"
     if beyond := [name for name, (a, b) in limits.items() if a < low - room or b > high + room]:
         print(
             f"note: {len(beyond)} image(s) go beyond {scale} and are clipped, such as {beyond[0]}"

@@ -6,7 +6,7 @@ import numpy as np
 
 from folders.files import Entry
 from support.dataset import checksum, hold_out
-from support.errors import Refusal
+from support.errors import Refusal, first_few
 
 NAMED = 10  # sets of copies in a note
 
@@ -20,11 +20,9 @@ def note_copies(
     firsts: dict[str, dict[object, str]] = {}
     for own, side, path in zip(checksums, sides, paths, strict=True):
         firsts.setdefault(own, {}).setdefault(side, path)
-    if copies := [
-        " = ".join(same.values()) for own, same in firsts.items() if own and len(same) > 1
-    ]:
-        more = "; ..." * (len(copies) > NAMED)
-        print(f"note: {len(copies)} image(s) are in {where}: {'; '.join(copies[:NAMED])}{more}")
+    copies = [" = ".join(same.values()) for own, same in firsts.items() if own and len(same) > 1]
+    if copies:
+        print(f"note: {len(copies)} image(s) are in {where}: {first_few(copies, NAMED, '; ')}")
 
 
 def units_of(entries: list[Entry]) -> list[str]:

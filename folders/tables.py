@@ -130,7 +130,8 @@ def word(row: Row, column: str, where: str) -> str:
 
 
 def read_entry(row: Row, path: Path, where: str) -> Entry:
-    label, split = as_typed(row.get("label", "")), row.get("split", "")
+    label = as_typed(row.get("label", ""))
+    split = row.get("split", "")
     if "\n" in row["path"] + label:
         raise Refusal(f"{where} ends a cell of several lines: check the quotes above it")
     if split and not split_of(split):

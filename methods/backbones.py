@@ -35,10 +35,10 @@ def pooled(model: Any, x: Tensor, middle: list[int]) -> Tensor:
     if middle:
         maps, earlier = model.forward_intermediates(x, middle, norm=True, output_fmt="NLC")
     else:
-        maps, earlier = model.forward_features(x), []
-    has_tokens = getattr(model, "cls_token", None) is not None and hasattr(
-        model, "num_prefix_tokens"
-    )
+        maps = model.forward_features(x)
+        earlier = []
+    has_class_token = getattr(model, "cls_token", None) is not None
+    has_tokens = has_class_token and hasattr(model, "num_prefix_tokens")
     if not (has_tokens and torch.is_tensor(maps) and maps.ndim == 3):
         return torch.as_tensor(model.forward_head(maps, pre_logits=True))
     patches = [maps[:, model.num_prefix_tokens :], *earlier]
@@ -73,9 +73,9 @@ def describe(name: str, size: int, file: str | None = None) -> Network:
 
 def as_network(weights: dict[str, Any], any_orientation: bool) -> Network:
     """From what describe gives, or from the state of a ResNet18's body."""
-    return (
-        weights if "name" in weights else {"state": weights, "turns": 4 if any_orientation else 1}
-    )
+    if "name" in weights:
+        return weights
+    return {"state": weights, "turns": 4 if any_orientation else 1}
 
 
 class Extractor:
@@ -94,13 +94,15 @@ class Extractor:
         if "name" not in self.network:
             turns = [self.model(x.rot90(turn, (2, 3))) for turn in range(self.network["turns"])]
             return torch.stack(turns).mean(0)
-        mean, std = (x.new_tensor(self.network[key])[:, None, None] for key in ["mean", "std"])
+        mean = x.new_tensor(self.network["mean"])[:, None, None]
+        std = x.new_tensor(self.network["std"])[:, None, None]
         return pooled(self.model, (x - mean) / std, self.network.get("middle", []))
 
     @torch.no_grad()
     def __call__(self, count: int, read: Any) -> Tensor:
         """float16 (count, D) on the CPU. read(rows) gives a slice of the uint8 images."""
-        features, starts = torch.empty(0), range(0, count, BATCH)
+        features = torch.empty(0)
+        starts = range(0, count, BATCH)
         mixed = "name" in self.network and common.uses_bfloat16(self.device, self.size)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):  # casts weights once
             for start in tqdm(starts, "features", leave=False, unit="batch", disable=None):

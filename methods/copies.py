@@ -42,12 +42,14 @@ def neighbours(features: Tensor) -> Near:
     rank = min(ORDINARY, len(features) // 10)  # in a small set, the further ones are other classes
     if rank < 2:
         return near
-    z, most = whitened(features), min(MOST, rank)
+    z = whitened(features)
+    most = min(MOST, rank)
     for rows in torch.arange(len(z)).split(max(CELLS // len(z), 1)):
         cosines = z[rows] @ z.T
         cosines[torch.arange(len(rows)), rows] = -1
         ranked, nearest = cosines.topk(rank)
-        similarity, nearest = ranked[:, :most], nearest[:, :most]
+        similarity = ranked[:, :most]
+        nearest = nearest[:, :most]
         lead = similarity / ranked[:, -1:].clamp(min=0.05)
         near.possible[rows, :most] = nearest.where(lead > POSSIBLE, -1)
         near.likely[rows, :most] = nearest.where((lead > LIKELY) & (similarity > CLOSE), -1)

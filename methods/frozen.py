@@ -43,7 +43,8 @@ def features_of(run: Run, network: Network, task: int, name: str) -> Tensor:
 
 def judge(bank: Bank, classes: int, check: bool) -> Bank:
     """The bank with a new head, and each image's confidence."""
-    labels, verdicts = bank["labels"], bank["verdicts"]
+    labels = bank["labels"]
+    verdicts = bank["verdicts"]
     earlier = ridge.no_sums(bank["features"].shape[1], classes)
     if len(bank["xx"]):
         earlier.xx.copy_(bank["xx"])
@@ -54,7 +55,8 @@ def judge(bank: Bank, classes: int, check: bool) -> Bank:
         bank["features"], Labels(labels, labels, verdicts), earlier
     )
     kept = label_check.kept(beliefs, labels, head)  # also where a class is too small to check
-    confidence = common.of_label(beliefs, labels).clamp(min=KEEP * kept) * (verdicts != LEFT_OUT)
+    confidence = common.of_label(beliefs, labels).clamp(min=KEEP * kept)
+    confidence[verdicts == LEFT_OUT] = 0
     return bank | {"head": head, "confidence": confidence}
 
 
@@ -90,7 +92,8 @@ def check_task(run: Run, task: int) -> None:
         "labels": labels,
         "verdicts": torch.full_like(labels, OPEN),
     }
-    bank |= {name: torch.cat([bank[name], new.pop(name)]) for name in list(new)}
+    for name in list(new):
+        bank[name] = torch.cat([bank[name], new.pop(name)])
     bank = judge(bank, len(seen), run.settings["filter"])
 
     confidence = bank["confidence"][bank["ids"] // TASK == task]

@@ -12,7 +12,8 @@ from torch import Tensor
 
 import common
 
-FEWEST, MOST = 100, 400  # images of a class: fewer cannot show that it has no handedness
+FEWEST = 100  # images of a class: fewer cannot show that it has no handedness
+MOST = 400
 EVIDENCE = 3.5  # standard errors
 SIDE = 32  # pixels
 
@@ -25,7 +26,8 @@ def describe(network: common.ResNet18, x: Tensor) -> Tensor:
 def is_handed(changes: Tensor) -> bool:
     """From what mirroring does to each image's features. With no handedness, that averages 0."""
     changes = F.normalize(changes, dim=0)
-    fitted, held_out = changes[::2], changes[1::2]
+    fitted = changes[::2]
+    held_out = changes[1::2]
     ridge = 0.1 * torch.eye(changes.shape[1])
     scores = held_out @ torch.linalg.solve(fitted.T @ fitted + ridge, fitted.sum(0))
     return bool(scores.sum() > EVIDENCE * scores.norm())

@@ -61,15 +61,20 @@ def calibrate(scores: Tensor, chances: Tensor, fit_bias: bool) -> tuple[float, T
 
     chances[n, k] is the probability of image n's label, were it of class k.
     """
-    scores, chances = scores.T.contiguous(), chances.T.contiguous()  # long rows are far quicker
-    sharpness, bias = 10.0, torch.zeros(len(scores), 1)
+    scores = scores.T.contiguous()  # long rows are far quicker
+    chances = chances.T.contiguous()
+    sharpness = 10.0
+    bias = torch.zeros(len(scores), 1)
     for _ in range(60):  # expectation-maximisation, with one Newton step each time
         p = (sharpness * scores + bias).softmax(0)
         joint = p * chances
-        surprise = joint / joint.sum(0).clamp(min=1e-30) - p
-        curvature = (p * (scores - (p * scores).sum(0)) ** 2).sum()
+        posterior = joint / joint.sum(0).clamp(min=1e-30)
+        surprise = posterior - p
+        mean_score = (p * scores).sum(0)
+        curvature = (p * (scores - mean_score) ** 2).sum()
         # The small pull toward 10 stops a few easy images from making it sure of everything.
-        step = ((surprise * scores).sum() - (sharpness - 10) / 100) / (curvature + 0.01)
+        slope = (surprise * scores).sum() - (sharpness - 10) / 100
+        step = slope / (curvature + 0.01)
         sharpness += float(step.clamp(-sharpness / 2, sharpness / 2))
         if fit_bias:
             # Where classes are far apart, nothing but their prior would hold the biases still.
@@ -94,7 +99,9 @@ def classes_overlap(scores: Tensor, given: Tensor, transition: Tensor, fit_bias:
     near, far = (best - second).quantile(torch.tensor([0.25, 0.75]))
     if near > far / 2:
         return False
-    gain = explain(scores, given @ transition.T, fit_bias)[1] - explain(scores, given, fit_bias)[1]
+    _, with_noise = explain(scores, given @ transition.T, fit_bias)
+    _, without_noise = explain(scores, given, fit_bias)
+    gain = with_noise - without_noise
     return bool(gain < min(4 * given.shape[1], 0.05 * len(given)))
 
 
@@ -109,8 +116,9 @@ def log_chances(scores: Tensor) -> Tensor:
 def first_of_each(features: Tensor, labels: Labels) -> Tensor:
     """For each image, the first row that has just its features, labels and verdict."""
     firsts: dict[tuple[int, ...], int] = {}
-    keys = zip(features.numpy(), *(column.tolist() for column in labels), strict=True)
-    rows = [firsts.setdefault((hash(x.tobytes()), *said), n) for n, (x, *said) in enumerate(keys)]
+    hashes = [hash(x.tobytes()) for x in features.numpy()]
+    keys = zip(hashes, *(column.tolist() for column in labels), strict=True)
+    rows = [firsts.setdefault(key, row) for row, key in enumerate(keys)]
     return torch.tensor(rows, dtype=torch.int64)
 
 
@@ -123,7 +131,8 @@ def check_labels(
     """
     rows, places = first_of_each(features, labels).unique(return_inverse=True)
     if len(rows) < len(features):
-        features, labels = features[rows], Labels(*(column[rows] for column in labels))
+        features = features[rows]
+        labels = Labels(*(column[rows] for column in labels))
         near = None if near is None else copies.among(near, rows)
     if near is None:
         near = copies.neighbours(features).possible
@@ -134,12 +143,12 @@ def check_labels(
 def check_distinct(
     features: Tensor, labels: Labels, earlier: Sums, near: Tensor
 ) -> tuple[Tensor, Head]:
-    classes, used = earlier.xy.shape[1], labels.verdicts != LEFT_OUT
-    rows = torch.nonzero(used)[:, 0]
-    regression = Ridge(
-        features if used.all() else features[rows], earlier, copies.among(near, rows)
-    )
-    fit_bias = not earlier.xx[-1, -1]
+    classes = earlier.xy.shape[1]
+    used = labels.verdicts != LEFT_OUT
+    rows = common.rows_of(used)
+    training = features if used.all() else features[rows]  # which spares a copy
+    regression = Ridge(training, earlier, copies.among(near, rows))
+    fit_bias = not earlier.images
 
     def fit(targets: Tensor) -> tuple[Tensor, Head]:
         scores = torch.empty_like(targets)
@@ -149,9 +158,12 @@ def check_distinct(
 
     # A reviewer corrects the surest mistakes, which are the ones that show the noise. So the noise
     # is estimated from the labels as first given, and the verdicts only teach the regression.
-    given, first = (F.one_hot(own, classes).float() for own in (labels.now, labels.first))
-    sizes = given[used].sum(0) + earlier.xy[-1]
-    targets, overlap, unlearnt = given, None, sizes < CHECKABLE
+    given = F.one_hot(labels.now, classes).float()
+    first = F.one_hot(labels.first, classes).float()
+    sizes = given[used].sum(0) + earlier.sizes
+    targets = given
+    overlap = None
+    unlearnt = sizes < CHECKABLE
     for _ in range(ROUNDS):
         scores, _ = fit(targets)
         transition = transition_from_surest(scores, first)
@@ -161,7 +173,7 @@ def check_distinct(
             transition = torch.eye(classes).lerp(transition, 0.2)
         beliefs, _ = explain(scores, first @ transition.T, fit_bias)
         beliefs = torch.where((labels.verdicts == KEPT)[:, None], given, beliefs)
-        believed = (given * (beliefs >= KEEP))[used].sum(0) + earlier.xy[-1]
+        believed = (given * (beliefs >= KEEP))[used].sum(0) + earlier.sizes
         unlearnt |= believed < (0.6 * sizes).clamp(max=FEWEST)
         targets = torch.where(unlearnt[labels.now, None], given, beliefs)
 
@@ -177,12 +189,13 @@ def check_distinct(
     # overlap, that would cost the others too much.
     if not overlap:
         counts = head["xy"][-1].float().clamp(min=1)
-        head["offset"] += (counts.clamp(min=counts.median()) / counts).log() / sharpness
+        lift = counts.clamp(min=counts.median()) / counts
+        head["offset"] += lift.log() / sharpness
     head |= {"empty": sizes == 0, "transition": transition, "overlap": overlap}
     # A label that cannot be checked is kept, but its belief is what the other images make of it.
     unchecked = unlearnt[labels.now] & (labels.verdicts != KEPT)
     beliefs[unchecked] = (sharpness * (scores + offset))[unchecked].softmax(1)
-    return beliefs, head | {"unlearnt": torch.nonzero(unlearnt)[:, 0].tolist()}
+    return beliefs, head | {"unlearnt": common.rows_of(unlearnt).tolist()}
 
 
 def kept(beliefs: Tensor, labels: Tensor, head: Head) -> Tensor:

@@ -23,7 +23,8 @@ def read_file(path: str) -> Any:
 
 def load_weights(settings: dict[str, Any], channels: int) -> dict[str, Any]:
     """A method with a network of its own takes any timm model. The others need a ResNet18."""
-    source, default = settings["pretrained"], METHODS[settings["method"]].pretrained
+    source = settings["pretrained"]
+    default = METHODS[settings["method"]].pretrained
     local = Path(source).exists() or Path(source).suffix in (".pth", ".pt", ".safetensors", ".bin")
     if not local:
         print(f"fetching {source} from Hugging Face, unless it is cached", flush=True)
@@ -34,9 +35,8 @@ def load_weights(settings: dict[str, Any], channels: int) -> dict[str, Any]:
         if source == options.HUB_WEIGHTS:
             from huggingface_hub import hf_hub_download
 
-            return as_our_body(
-                read_file(hf_hub_download(source, "model.safetensors")), source, channels
-            )
+            file = hf_hub_download(source, "model.safetensors")
+            return as_our_body(read_file(file), source, channels)
         theirs = read_file(source)
         if default and "cls_token" in theirs:
             return backbones.describe(default, settings["size"], source)
@@ -56,11 +56,10 @@ def has_changed(settings: dict[str, Any], channels: int, saved: Path | dict[str,
     """Whether the file that a run took its weights from now holds others."""
     if not settings["pretrained"] or not Path(settings["pretrained"]).is_file():
         return False
-    both = (
-        storage.load(saved) if isinstance(saved, Path) else saved,
-        load_weights(settings, channels),
-    )
-    ours, theirs = (weights.get("state", weights) for weights in both)
+    then = storage.load(saved) if isinstance(saved, Path) else saved
+    now = load_weights(settings, channels)
+    ours = then.get("state", then)
+    theirs = now.get("state", now)
     return not all(name in theirs and torch.equal(ours[name], theirs[name]) for name in ours)
 
 

@@ -54,7 +54,8 @@ def one_class_filter(
 
     A wrong label is then on an image that, held out, passes for one of the others.
     """
-    own, decoys = shuffled_rows(labelled), shuffled_rows(~labelled)
+    own = shuffled_rows(labelled)
+    decoys = shuffled_rows(~labelled)
     is_decoy = (~labelled).long()
     recipe = replace(recipe, trainer=Trainer)
     p_own = torch.zeros(len(images), device=images.device)
@@ -81,7 +82,8 @@ def beliefs_of(clean: Tensor, labels: Tensor) -> Tensor:
 
 
 def filter_lone_class(run: Run, task: int) -> None:
-    images, new_expert = run.images(task), experts(run, task)
+    images = run.images(task)
+    new_expert = experts(run, task)
     decoys = run.load(task, "decoys.npy") if run.has(task, "decoys.npy") else images[:0]
     if min(len(images), len(decoys)) >= FOLDS:
         both = torch.cat([images, decoys.to(images.device)])
@@ -97,8 +99,10 @@ def filter_lone_class(run: Run, task: int) -> None:
 
 def filter_rare_classes(run: Run, task: int, labels: Tensor, rare: list[int]) -> None:
     """Replace what the task's filter has saved for these classes."""
-    images, recipe = run.images(task), run.recipe(task, "expert_")
-    clean, confidence = run.load(task, "clean.npy"), run.load(task, "confidence.npy")
+    images = run.images(task)
+    recipe = run.recipe(task, "expert_")
+    clean = run.load(task, "clean.npy")
+    confidence = run.load(task, "confidence.npy")
     for k in rare:
         own = labels == k
         clean[own] = True

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common import rows_of
+
 STRENGTHS = 10 ** torch.arange(1, 5.1, 0.5)  # on standardised features
 FAMILIAR = 0.98  # the share of the training images that are not called unknown
 CHUNK = 4096  # images made float32 at a time
@@ -18,6 +20,15 @@ class Sums(NamedTuple):
 
     xx: Tensor
     xy: Tensor
+
+    @property
+    def images(self) -> float:
+        return float(self.xx[-1, -1])
+
+    @property
+    def sizes(self) -> Tensor:
+        """Of the classes."""
+        return self.xy[-1]
 
 
 def no_sums(width: int, classes: int) -> Sums:
@@ -72,7 +83,8 @@ class Ridge:
         undo = torch.zeros(len(STRENGTHS), *self.sets.shape)
         sizes = (self.sets >= 0).sum(1)
         for size in sizes.unique().tolist():
-            for rows in torch.nonzero(sizes == size)[:, 0].split(max(512 // size**2, 1)):
+            at_once = max(512 // size**2, 1)
+            for rows in rows_of(sizes == size).split(at_once):
                 members = self.turned[self.sets[rows, :size]]
                 products = members[:, :, None] * members[:, None]
                 hat = (products @ self.shrink).permute(3, 0, 1, 2) + 1 / self.count
@@ -98,11 +110,11 @@ class Ridge:
         # Several strengths share each pass over the features.
         weights = self.shrink[:, :, None] * moments[:, None]
         errors = []
-        for group in torch.arange(len(STRENGTHS)).split(max(128 // targets.shape[1], 1)):
+        at_once = max(128 // targets.shape[1], 1)
+        for group in torch.arange(len(STRENGTHS)).split(at_once):
             fitted = torch.einsum("nd,dkc->knc", self.turned, weights[:, group])
-            errors += [
-                missed(int(k), own).square().sum() for k, own in zip(group, fitted, strict=True)
-            ]
+            for k, own in zip(group.tolist(), fitted, strict=True):
+                errors.append(missed(k, own).square().sum())
         best = int(torch.stack(errors).argmin())
         head = {
             "mean": self.mean.float(),
@@ -121,7 +133,7 @@ class Ridge:
         """The Mahalanobis distance within which nearly all the left-out training images lie."""
         distances = self.undo[0, :, 0] - 1
         reach = float(distances.quantile(FAMILIAR, interpolation="higher")) if len(distances) else 0
-        if self.earlier.xx[-1, -1]:  # those images' own distances are lost, but not their mean
+        if self.earlier.images:  # those images' own distances are lost, but not their mean
             typical = float(self.spread @ self.shrink[:, 0]) / self.count
             reach = max(reach, 2 * typical / (1 - typical))
         return {"whiten": self.basis * self.shrink[:, 0].sqrt(), "reach": reach}

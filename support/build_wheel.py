@@ -24,7 +24,8 @@ def as_package(source: str) -> str:
 
 class Hook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        root, self.folder = Path(self.root), tempfile.TemporaryDirectory()
+        root = Path(self.root)
+        self.folder = tempfile.TemporaryDirectory()
         package = Path(self.folder.name)
         for name in FOLDERS:
             shutil.copytree(root / name, package / name, ignore=shutil.ignore_patterns(*LEFT_OUT))

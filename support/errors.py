@@ -18,6 +18,11 @@ class Refusal(Exception):
     """Bad input. The message names the cause and the way out."""
 
 
+def first_few(names: list[str], most: int, separator: str = ", ") -> str:
+    shown = names if len(names) <= most else [*names[:most], "..."]
+    return separator.join(shown)
+
+
 @contextmanager
 def one_line_errors(stage: int) -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -213,7 +213,8 @@ def changed(args: argparse.Namespace, settings: dict[str, Any]) -> list[str]:
 def complete(methods: Methods, preset: str, chosen: dict[str, Any]) -> dict[str, Any]:
     """All the settings, from the preset, the method's row and those that were typed."""
     method = methods[chosen.get("method", DEFAULTS["method"])]
-    source, own = chosen.get("pretrained", method.pretrained), method.defaults.get(preset, {})
+    source = chosen.get("pretrained", method.pretrained)
+    own = method.defaults.get(preset, {})
     if source and not method.pretrained:
         own = PRETRAINED[preset]
     if source is True:  # --pretrained with no name
@@ -224,7 +225,8 @@ def complete(methods: Methods, preset: str, chosen: dict[str, Any]) -> dict[str,
 
 
 def check(methods: Methods, settings: dict[str, Any], classes: int) -> None:
-    name, method = settings["method"], methods[settings["method"]]
+    name = settings["method"]
+    method = methods[settings["method"]]
     declared = {own for row in methods.values() for own in row.settings}
     for foreign in sorted(declared.intersection(settings) - method.settings.keys()):
         raise Refusal(f"{name} has no use for {flag(foreign)}: leave it out")

@@ -50,7 +50,8 @@ def correct_labels(run: Run, task: int) -> Tensor | None:
     """Which of a task's labels are true. Known only where the noise was injected."""
     if not run.has(task, "true_labels.npy", "labels.npy"):
         return None
-    true, labels = run.load(task, "true_labels.npy"), run.labels(task)
+    true = run.load(task, "true_labels.npy")
+    labels = run.labels(task)
     if true.shape != labels.shape:
         raise Refusal(f"{run.path(task, 'labels.npy')} must hold {len(true)} labels: correct it")
     return torch.eq(true, labels)
@@ -59,11 +60,14 @@ def correct_labels(run: Run, task: int) -> Tensor | None:
 def show_filter(run: Run, rows: list[dict[str, Any]]) -> None:
     panels = []
     for task in (row["task"] for row in rows[: figures.MAX_CLASSES]):
-        labels, clean, correct = run.labels(task), run.clean(task), correct_labels(run, task)
+        labels = run.labels(task)
+        clean = run.clean(task)
+        correct = correct_labels(run, task)
         confidence = run.load(task, "confidence.npy")
         mixtures = run.load(task, "filter.json")["mixtures"]
         for k, label in enumerate(run.classes(task)):
-            own, mixture = labels == label, mixtures[k] if mixtures else None
+            own = labels == label
+            mixture = mixtures[k] if mixtures else None
             truth = None if correct is None else correct[own]
             panels.append(
                 figures.Panel(caption(run, label), confidence[own], truth, clean[own], mixture)
@@ -116,7 +120,8 @@ def confusions(true: Tensor, predicted: Tensor, seen: list[int]) -> Tensor:
 def show_classes(
     work: Path, classes: dict[int, str], confused: Tensor, split: str
 ) -> dict[str, Any]:
-    names, counts = [figures.caption(*own) for own in classes.items()], confused.numpy()
+    names = [figures.caption(*own) for own in classes.items()]
+    counts = confused.numpy()
     totals, images = counts.sum(1), int(counts.sum())
     shares = 100 * counts / totals.clip(1)[:, None]
     figures.save(figures.confusion(shares, names, split), work / f"confusion{ENDINGS[split]}.png")

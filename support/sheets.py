@@ -18,7 +18,9 @@ TILES = 80  # on a sheet
 NEAR_CUT = 8  # kept images that are shown after the rejected
 SIDE = 112  # of a picture, in pixels
 LINE = 14
-WIDTH, HEIGHT, TITLE = SIDE + 28, SIDE + 3 * LINE + 8, 2 * LINE
+WIDTH = SIDE + 28
+HEIGHT = SIDE + 3 * LINE + 8
+TITLE = 2 * LINE
 
 
 class Tile(NamedTuple):
@@ -57,7 +59,8 @@ def draw(tiles: Sequence[Tile], title: str, path: Path) -> None:
         sheet, 8, 6, f"{title}, with their rows in suspects.csv. A red frame marks a rejected label"
     )
     for index, tile in enumerate(tiles):
-        left, top = 8 + index % COLUMNS * WIDTH, TITLE + index // COLUMNS * HEIGHT
+        left = 8 + index % COLUMNS * WIDTH
+        top = TITLE + index // COLUMNS * HEIGHT
         if not tile.kept:
             sheet.paste(NOISY, (left - 3, top - 3, left + SIDE + 3, top + SIDE + 3))
         picture = Image.new("RGB", (SIDE, SIDE), "white")

@@ -93,7 +93,8 @@ class Run(ledger.Ledger):
     def clean(self, task: int) -> Tensor:
         """clean.npy, checked, because people edit it."""
         clean: Tensor = self.load(task, "clean.npy")
-        labels, path = self.labels(task), self.path(task, "clean.npy")
+        labels = self.labels(task)
+        path = self.path(task, "clean.npy")
         if clean.shape != labels.shape or not (clean == clean.bool()).all():
             raise Refusal(f"{path} must hold {len(labels)} True or False values, one an image")
         if set(labels[clean.bool()].tolist()) < set(labels.tolist()):
@@ -115,7 +116,9 @@ class Run(ledger.Ledger):
 
     def recipe(self, task: int, prefix: str = "") -> Recipe:
         """The main model's recipe or, with the prefix "expert_", the expert's."""
-        epochs, lr, batch = (self.settings[prefix + n] for n in ["epochs", "lr", "batch_size"])
+        epochs = self.settings[prefix + "epochs"]
+        lr = self.settings[prefix + "lr"]
+        batch = self.settings[prefix + "batch_size"]
         trainer = self.kit.slim_trainer if self.settings["slim"] else Trainer
         mirror = task <= self.info["mirrored"]
         return Recipe(epochs, lr, batch, self.settings["any_orientation"], trainer, mirror)
@@ -137,7 +140,8 @@ class Run(ledger.Ledger):
         if "method" in changes and not (3 in new.stages and 3 in self.method.stages):
             raise Refusal(f"--method {changes['method']} needs a run of its own: use run_all.sh")
         for name in changes:
-            owner, flag = options.owners(self.methods)[name], options.flag(name)
+            owner = options.owners(self.methods)[name]
+            flag = options.flag(name)
             if owner != stage:
                 raise Refusal(f"{flag} changes stage {owner:02}: give it to {self.command(owner)}")
             if self.args.task:
@@ -178,7 +182,9 @@ class Run(ledger.Ledger):
 
     def plan(self, stage: int, code: str) -> list[int]:
         """The tasks to compute. Work that could not be seen through is refused before it starts."""
-        valid, sealed, due = self.valid(), self.sealed(), self.due()
+        valid = self.valid()
+        sealed = self.sealed()
+        due = self.due()
         # An append leaves the earlier tasks as they are, unless they are out of date.
         settled = self.tasks[-1] - 1 if self.args.run_all and self.args.append else 0
         tasks = list[int]()

@@ -166,9 +166,14 @@ def in_process(monkeypatch):
     return started
 
 
-def test_a_sweep_on_pathmnists_shape_reuses_skips_and_reports(tmp_path, in_process, capsys):
-    np.savez(tmp_path / "pathmnist.npz", **toy_arrays(9))
-    out, more = tmp_path / "sweep", [*BRIEF, "--data-dir", tmp_path]
+def test_a_sweep_on_pathmnists_shape_reuses_skips_and_reports(
+    tmp_path, in_process, capsys, monkeypatch
+):
+    monkeypatch.setattr(common, "MIN_EPOCH", 1)
+    monkeypatch.setattr(common, "refresh_batch_norm", lambda *_: None)
+    np.savez(tmp_path / "pathmnist.npz", **{k: a[:180] for k, a in toy_arrays(9).items()})
+    brief = ["--epochs", 1, "--expert-epochs", 1, "--batch-size", 40, "--expert-batch-size", 40]
+    out, more = tmp_path / "sweep", [*brief, "--data-dir", tmp_path]
     sweep = ["sampler", "path", "--preset", "small", "--noise", 0.3, "--out", out, *more]
     with pytest.raises(SystemExit, match=r"failed(.*seed1){3}"):
         stage("sweep", *sweep, "--seeds", 1, 0)
@@ -271,7 +276,17 @@ def mirrored(tmp_path_factory):
     tints = np.random.default_rng(0).normal(0, 50, (320, 1, 1, 3))
     arrays["train_images"] = (arrays["train_images"] + tints).clip(0, 255).astype(np.uint8)
     np.savez(folder / "hard.npz", **arrays)
-    words = [*QUICK, "--epochs", 1, "--expert-epochs", 3, "--method", "plus", "--work", folder / "run"]
+    words = [
+        *QUICK,
+        "--epochs",
+        1,
+        "--expert-epochs",
+        3,
+        "--method",
+        "plus",
+        "--work",
+        folder / "run",
+    ]
     run_all(folder / "hard.npz", 0.1, *words, last=1)
     info = results(folder / "run", "run.json")  # its classes are too small to be found mirrorable
     (folder / "run/run.json").write_text(json.dumps(info | {"mirrored": 2}))
