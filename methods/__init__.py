@@ -14,12 +14,12 @@ from support.method import PAPER, Method, Methods, Setting
 __all__ = ["FOR_OWN_IMAGES", "METHODS", "PAPER", "Method", "Setting", "load"]
 
 
-def baseline(function: str, lr: float | None = None, at_once: bool = False) -> Method:
-    """lr is the rate under the small preset, where validation found better than the preset's."""
+def baseline(function: str, at_once: bool = False, **rates: float) -> Method:
+    """rates has its learning rate under each preset where validation found a better one."""
     return Method(
         {4: f"baselines.{function}"},
         unused=("beta", "sampler", "views", "filter"),
-        defaults={"small": {"lr": lr}} if lr else {},
+        defaults={preset: {"lr": lr} for preset, lr in rates.items()},
         grows=False,
         at_once=at_once,
     )
@@ -46,11 +46,11 @@ METHODS: Methods = {
     ),
     "finetune": baseline("train_task finetune"),
     "si": baseline("train_task si"),
-    "er": baseline("train_task er", lr=1e-2),
-    "der": baseline("train_task der", lr=1e-3),
+    "er": baseline("train_task er", small=1e-2, paper=3e-3),
+    "der": baseline("train_task der", small=1e-3),
     "agem": baseline("train_task agem"),
-    "derpp": baseline("train_task derpp", lr=1e-3),
-    "er-ace": baseline("train_task er-ace", lr=1e-3),
+    "derpp": baseline("train_task derpp", small=1e-3),
+    "er-ace": baseline("train_task er-ace", small=1e-3),
     "joint": baseline("train_jointly", at_once=True),
 }
 FOR_OWN_IMAGES = "frozen"  # the default for a folder or a table
