@@ -243,6 +243,12 @@ def counts_by_lead(held_out: Tensor, labels: Tensor) -> Tensor:
     return counts
 
 
+def knows_many_classes(held_out: Tensor, labels: Tensor) -> bool:
+    """Whether the task has many, and the expert agrees with most of their labels."""
+    _, agreed = tally(held_out, labels)
+    return held_out.shape[1] >= MANY and bool(agreed.sum() > len(labels) / 2)
+
+
 def expected_clean_counts(held_out: Tensor, labels: Tensor, others: int = OTHERS) -> list[int]:
     """Hard images shorten the lead too. If noise cannot explain half of it, go by the flips."""
     classes = held_out.shape[1]
@@ -250,7 +256,7 @@ def expected_clean_counts(held_out: Tensor, labels: Tensor, others: int = OTHERS
     noise_by_lead = 1 - counts.sum() / len(labels)
 
     # In a task of many classes the flips are most of the noise, so a lucky run of hits misleads.
-    z = CAUTION if classes < MANY else 2 * CAUTION
+    z = 2 * CAUTION if knows_many_classes(held_out, labels) else CAUTION
     flips, most_flips = flip_rate(held_out, labels, z)
     if noise_rate(most_flips, classes, others) < noise_by_lead / 2:
         counts_by_flips = labels.bincount() * (1 - noise_rate(flips, classes, others))

@@ -150,7 +150,10 @@ def plus_filter(
     else:
         probabilities = common.probabilities(expert, images, recipe.turns)[:, :classes]
 
-    beliefs = (beliefs_among_many if many else beliefs_from)(probabilities, labels, others)
+    if many and sieve.knows_many_classes(probabilities, labels):
+        beliefs = beliefs_among_many(probabilities, labels, others)
+    else:
+        beliefs = beliefs_from(probabilities, labels, others)
     p_outsider = 1 - probabilities.sum(1)
     history = of_label(probabilities, labels) + p_outsider / classes
     unlearnt = sieve.unlearnt(probabilities, labels)
