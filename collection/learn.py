@@ -12,6 +12,7 @@ from torch import Tensor
 
 from collection.state import Opinion, State
 from collection.table import Row
+from common import rows_of
 from folders import splits
 from folders.files import Entry
 from methods import backbones, copies, label_check, ridge
@@ -133,7 +134,7 @@ def learn(state: State, device: torch.device, free: Collection[str] = ()) -> Non
         columns = one_hot(list(state.table.summed), names).double()
         earlier = ridge.Sums(sums["xx"], sums["xy"] @ columns)
     labels = labels_of(training, names, state.info["settings"]["filter"])
-    near = copies.among(near, torch.nonzero(checked)[:, 0])
+    near = copies.among(near, rows_of(checked))
     beliefs, head = label_check.check_labels(features, labels, earlier, near)
     for caution in label_check.cautions(head, names):
         print(f"note: {caution}")

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from collection.learn import one_hot
 from collection.state import Opinion, State
 from collection.table import Row
+from common import rows_of
 from methods.label_check import KEEP
 from support import report, sheets, storage
 from support.errors import Refusal
@@ -103,7 +102,7 @@ def score(state: State, split: str) -> dict[str, Any]:
 
     totals = counts.sum(1)
     shares = 100 * counts.diagonal().double() / totals
-    per_class = {k: float(shares[k]) for k in torch.nonzero(totals)[:, 0].tolist()}
+    per_class = {k: float(shares[k]) for k in rows_of(totals > 0).tolist()}
     balanced = sum(per_class.values()) / len(per_class)
     right = results["accuracy"]["right"]
     accuracy = 100 * right / len(rows)

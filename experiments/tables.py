@@ -148,8 +148,10 @@ def faa_tables(results: Results) -> Iterator[Table]:
         rates = plan.rates
         if name == "methods":
             rates = sorted({*rates, *(noise for _, noise, _ in results.runs if noise)})
-        table = faa_table(results, name, plan._replace(rates=rates), split)
-        yield lr_table(results) if name == "lr" else table
+        if name == "lr":
+            yield lr_table(results)
+        else:
+            yield faa_table(results, name, plan._replace(rates=rates), split)
         left -= {(results.name(row), rate, split) for row in plan.rows for rate in rates}
 
     for split, name, title in OTHERS:

@@ -114,9 +114,8 @@ class Ledger:
         if self.method.warm and stage == 2:  # an edit of one task's mask leaves the next task's be
             names = [*outputs(1, task), f"task{task - 1}/expert.pt"]
         read = {n: self.checksum(n) for n in names if n.partition("/")[2] in BUILT_ON.split()}
-        read |= {
-            n: self.checksum(n) for own in self.sources(stage, task) for n in self.extras(*own)
-        }
+        for source in self.sources(stage, task):
+            read |= {name: self.checksum(name) for name in self.extras(*source)}
         owners = options.owners(self.methods)
         used = {n: value for n, value in self.settings.items() if 1 < owners.get(n, 0) <= stage}
         return {name: checksum for name, checksum in read.items() if checksum} | used
@@ -230,7 +229,8 @@ class Ledger:
         """
         names = [*(name for step in steps for name in outputs(*step)), *more]
         extras = [name for name in self.drafted() if name not in names]
-        names += dict.fromkeys([*extras, *(name for step in steps for name in self.extras(*step))])
+        earlier_extras = [name for step in steps for name in self.extras(*step)]
+        names += dict.fromkeys(extras + earlier_extras)  # each once
         for name in names:
             self.set_aside(name)
         self.remove_reports()
