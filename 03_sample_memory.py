@@ -1,7 +1,7 @@
 """Stage 03: uncertainty votes fill the class-balanced replay memory (paper 3.2.2).
 
 Reads   a task's images.npy, labels.npy, clean.npy and expert.pt; the previous task's memory.pt
-Writes  uncertainty.npy  Eq. 10 for each of the task's images
+Writes  uncertainty.npy  Eq. 10 for each of the task's images, unless --sampler takes no votes
         memory.pt        the whole memory after this task: "images", "labels", and "rows",
                          each image's row in the images.npy of its own task
 """
@@ -126,27 +126,33 @@ def random_memory(
 # ---- The stage ----
 
 
+def rank_by_votes(run: Run, task: int, images: Tensor) -> Tensor:
+    expert = ResNet18.restore(run.load(task, "expert.pt")).to(run.device)
+    choices = transforms(run.settings["any_orientation"], run.settings["views"])
+    probabilities = view_probabilities(expert, images, choices).cpu()
+    run.save(task, "uncertainty.npy", uncertainty(probabilities))
+    columns = common.positions(run.labels(task), run.classes(task))
+    return rank(probabilities, columns, run.clean(task))
+
+
 def sample_task(run: Run, task: int) -> None:
     images = run.images(task)
     labels = run.labels(task)
-    expert = ResNet18.restore(run.load(task, "expert.pt")).to(run.device)
     old = run.load(task - 1, "memory.pt") if task > 1 else None
 
-    choices = transforms(run.settings["any_orientation"], run.settings["views"])
-    probabilities = view_probabilities(expert, images, choices).cpu()
-    columns = common.positions(labels, run.classes(task))
-    ranked = rank(probabilities, columns, run.clean(task))
+    if run.settings["sampler"] == "uncertainty":
+        ranked = rank_by_votes(run, task, images)
+    else:  # in a random order, the quotas make a reservoir for each class
+        clean = common.rows_of(run.clean(task))
+        ranked = clean[torch.randperm(len(clean))]
 
     size = run.settings["memory"]
     quota = size // len(run.seen(task))
-    if run.settings["sampler"] == "reservoir":  # a reservoir for each class is a uniform draw
-        ranked = ranked[torch.randperm(len(ranked))]
     if run.settings["sampler"] == "random":
         memory = random_memory(old, images, labels, ranked, size)
     else:
         memory = update_memory(old, images, labels, ranked, quota)
 
-    run.save(task, "uncertainty.npy", uncertainty(probabilities))
     run.save(task, "memory.pt", memory)
     counts = memory["labels"].bincount()
     print(f"task {task}: the memory holds {counts.sum()} images, up to {counts.max()} a class")
