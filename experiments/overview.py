@@ -2,7 +2,7 @@
 
     python -m experiments.overview runs/blood-small runs/retina-small
 
-A baseline whose learning rate was searched in a folder must have test results at one rate only.
+A baseline that has test results at several learning rates is shown at its default one.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from experiments.plan import TABLES
 from experiments.tables import Cell, Result, Results, as_markdown
-from support.errors import Refusal, one_line_errors
+from support.errors import one_line_errors
 
 COLUMNS = TABLES["overview"].rows
 NOISES = {
@@ -24,17 +24,8 @@ NOISES = {
 
 
 def runs_of(results: Results, row: str, noise: float) -> list[Result]:
-    """A row's test results, one a seed, at whichever learning rate they have."""
-    found = [
-        runs
-        for (name, rate, split), runs in results.runs.items()
-        if (name.partition(" --lr")[0], rate, split) == (results.name(row), noise, "test")
-    ]
-    if len(found) > 1:
-        raise Refusal(
-            f"{row} has test results at several rates: keep the one that validation chose"
-        )
-    return [run for runs in found for run in runs.values()]
+    """A row's test results, one a seed."""
+    return list(results.runs.get((results.name(row), noise, "test"), {}).values())
 
 
 def kept(run: Result) -> float:

@@ -25,7 +25,7 @@ TABLES = {
     "overview": Plan(
         "Ours beside tuned replay",
         [0, 0.3],
-        ["er", "derpp", "dscnl", "plus --no-filter", "plus"],
+        ["er", "derpp", "er-ace", "dscnl", "plus"],
     ),
     "stronger": Plan("Baselines that the paper left out", RATES, ["derpp", "er-ace", "joint"]),
     "frozen": Plan("On a frozen, pretrained network", [0.3, 0.6], ["frozen"]),
@@ -54,6 +54,11 @@ TABLES = {
         "Pair noise",
         [0.2, 0.3],
         ["dscnl --noise-type pair", "plus --noise-type pair", "plus --noise-type pair --no-filter"],
+    ),
+    "orders": Plan(
+        "Other orders of eight classes",
+        [0.3],
+        ["plus", "plus --class-order 7,6,5,4,3,2,1,0", "plus --class-order 3,6,0,5,2,7,1,4"],
     ),
     "tuning": Plan(
         "What the paper preset leaves open, on the validation split",

@@ -118,6 +118,19 @@ def arguments_of(words: list[str]) -> argparse.Namespace:
     return options.parse(METHODS, 1, None, ["--run-all", *words])
 
 
+def command_of(words: list[str]) -> list[str]:
+    return ["env", f"PYTHON={sys.executable}", "bash", str(ROOT / "run_all.sh"), *words]
+
+
+def run(words: list[str]) -> bool:
+    """Call run_all.sh, from a neighbour's files if there are any. False if it fails."""
+    args = arguments_of(words)
+    if not args.work.exists():
+        with contextlib.suppress(Refusal, OSError):  # then it computes its own
+            borrow(args)
+    return subprocess.run(command_of(words)).returncode == 0
+
+
 def plan(sweep: argparse.Namespace, more: list[str]) -> list[list[str]]:
     """run_all.sh's arguments for each run of the table."""
     rates = sweep.noise or TABLES[sweep.table].rates
@@ -158,16 +171,10 @@ def main() -> None:
     failed = []
     for words in plan(sweep, more):
         args = arguments_of(words)
-        command = ["bash", str(ROOT / "run_all.sh"), *words]
         if is_finished(args):
             continue
-        print(shlex.join(["env", f"PYTHON={sys.executable}", *command]))
-        if sweep.print:
-            continue
-        if not args.work.exists():
-            with contextlib.suppress(Refusal, OSError):  # then it computes its own
-                borrow(args)
-        if subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}).returncode:
+        print(shlex.join(command_of(words)))
+        if not sweep.print and not run(words):
             failed.append(str(args.work))
     if failed:
         sys.exit(f"error: these runs failed; repeat the command to retry: {', '.join(failed)}")

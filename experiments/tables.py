@@ -64,6 +64,16 @@ def at(rows: Any, *keys: Any) -> Any:
     return rows
 
 
+def tuned_rates(found: list[Result]) -> dict[str, float]:
+    """The baselines that were tested at one learning rate only. It needs no place in their rows."""
+    rates = defaultdict(set)
+    for result in found:
+        settings = result["settings"]
+        if result["split"] == "test" and settings["method"] in BASELINES:
+            rates[settings["method"]].add(settings["lr"])
+    return {method: own.pop() for method, own in rates.items() if len(own) == 1}
+
+
 class Results:
     """The finished runs in a folder, by variant ("dscnl --memory 200"), noise rate and split."""
 
@@ -90,16 +100,23 @@ class Results:
         same = [name for name in SCALE if all(r["settings"][name] == first[name] for r in found)]
         self.shared = {name: first[name] for name in same}
         self.naming = [n for n in options.SETTINGS if n not in ["method", "preset", "seed", *same]]
+        self.tuned = tuned_rates(found)
         self.runs: Runs = defaultdict(dict)
         places: dict[tuple[Any, ...], Path] = {}
         for path, r in files.items():
-            key = options.variant(METHODS, r["settings"], self.naming), r["noise"], r["split"]
+            key = self.row_of(r), r["noise"], r["split"]
             if (first_path := places.setdefault((*key, r["settings"]["seed"]), path)) != path:
                 raise Refusal(
                     f"{first_path.parent} and {path.parent} have the same settings and seed: move "
                     "one to another folder, and compare the two folders with --against"
                 )
             self.runs[key][r["settings"]["seed"]] = r
+
+    def row_of(self, result: Result) -> str:
+        names = self.naming
+        if result["split"] == "test" and result["settings"]["method"] in self.tuned:
+            names = [name for name in names if name != "lr"]
+        return options.variant(METHODS, result["settings"], names)
 
     def name(self, row: str) -> str:
         """A row of the plan, less what is the default anyway."""
@@ -341,6 +358,9 @@ def main() -> None:
     unusual = options.spell({n: v for n, v in results.shared.items() if usual.get(n, v) != v})
     origin = " (not the official file)" if results.dataset["official"] is False else ""
     parts = [" ".join([f"# {results.dataset['name']}{origin}, {results.preset} preset", *unusual])]
+    if results.tuned:
+        rates = ", ".join(f"{method} {lr}" for method, lr in results.tuned.items())
+        parts.append(f"The baselines' learning rates: {rates}.")
     for table in all_tables(results):
         parts += [f"## {table.title}", markdown(table)]
         storage.save(out / f"{table.name}.csv", csv_rows(table))

@@ -33,7 +33,7 @@ from torch import tensor
 
 import common
 from collection.start import look_at
-from experiments import ablate_filter, ablate_plus, audit, overview, tables
+from experiments import ablate_filter, ablate_plus, audit, claims, measure, overview, tables
 from experiments.plan import BASELINES
 from methods import baselines
 
@@ -144,6 +144,9 @@ def test_each_ablation_fills_another_memory(work, words):
     stage(3, work, *words.split())
     stage(5, work)
     assert files(work)["task2/memory.pt"] != before["task2/memory.pt"]
+    assert (work / "task2/uncertainty.npy").exists() == ("--views" in words)
+    rows = torch.load(work / "task1/memory.pt", weights_only=True)["rows"]
+    assert np.load(work / "task1/clean.npy")[rows].all()
 
 
 @pytest.fixture
@@ -152,9 +155,9 @@ def in_process(monkeypatch):
     started = []
 
     def run(command, **more):
-        if command[0] != "bash":
+        if command[0] != "env":
             return real(command, **more)
-        words = command[2:]
+        words = command[4:]
         started.append(words)
         failed = words[words.index("--seed") + 1] == "1"
         if not failed:
@@ -249,7 +252,74 @@ def test_the_overview_has_a_row_for_each_noise_that_plus_ran_at(finished, tmp_pa
         (tmp_path / method / "results.json").write_text(json.dumps(results(work) | usual))
     ours, papers = (f"{results(finished[method])['faa']:.1f}" for method in ["plus", "dscnl"])
     _, _, row = overview.overview([tmp_path]).splitlines()
-    assert row.startswith(f"| toy | 0.3 |  |  | {papers} |  | {ours} |")
+    assert row.startswith(f"| toy | 0.3 |  |  |  | {papers} | {ours} |")
+
+
+def write_results(folder, like, rows):
+    """rows has each run's changes to the settings, and its FAA at noise 0.3."""
+    for number, (changes, faa) in enumerate(rows):
+        settings = results(like)["settings"] | {"memory": 500} | changes
+        (folder / str(number)).mkdir()
+        made = results(like) | {"noise": 0.3, "settings": settings, "faa": faa}
+        (folder / f"{number}/results.json").write_text(json.dumps(made))
+
+
+def test_a_baseline_at_one_rate_fills_its_row_and_at_two_rates_has_two(finished, tmp_path):
+    rates = [("er", 0.5), ("der", 0.001), ("der", 0.5)]
+    rows = [({"method": name, "lr": lr}, 70 + k) for k, (name, lr) in enumerate(rates)]
+    write_results(tmp_path, finished["dscnl"], rows)
+    stage("tables", tmp_path)
+    page = (tmp_path / "tables/tables.md").read_text()
+    for line in "rates: er 0.5.", "| er | 70.0 |", "| der | 71.0 |", "| der --lr 0.5 | 72.0 |":
+        assert line in page
+
+
+@pytest.mark.parametrize(
+    ("gains", "expected"),
+    [  # with three seeds and a spread of 1, the interval reaches 4.303 / sqrt(3) = 2.48
+        ([1.5, 2.5, 3.5], "held"),
+        ([1.4, 2.4, 3.4], "too small to tell"),
+        ([-1.5, -2.5, -3.5], "did not hold"),
+        ([9], "needs more seeds"),
+    ],
+)
+def test_a_claims_verdict(gains, expected):
+    assert claims.verdict(gains) == expected
+
+
+def test_a_claim_is_judged_on_the_seeds_that_both_rows_have(finished, tmp_path):
+    rows = [({"seed": seed}, faa) for seed, faa in enumerate([60, 70, 80, 10])]
+    rows += [({"seed": seed, "beta": 0.0}, faa) for seed, faa in enumerate([57, 66, 75])]
+    write_results(tmp_path, finished["dscnl"], rows)
+    _, _, row = claims.claims(tmp_path).splitlines()
+    assert row.startswith("| Mixup helps | 4.0 ± 1.0 | held |")
+
+
+@pytest.mark.parametrize("peak", [0.0001, 0.001, 0.01, 0.03])
+def test_the_search_climbs_to_the_best_rate_on_validation_images(peak, tmp_path, monkeypatch):
+    def faa(words):
+        assert words[words.index("--split") + 1] == "val"
+        return -abs(math.log(float(words[words.index("--lr") + 1]) / peak))
+
+    monkeypatch.setattr(measure, "faa", faa)
+    assert measure.best_rate(tmp_path, "digits", 0.3, "er") == peak
+
+
+def test_measuring_keeps_the_results_and_goes_on_without_the_runs(
+    toy, tmp_path, in_process, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(measure, "KEPT", tmp_path / "kept")
+    brief = " ".join(map(str, [*BRIEF, "--size", 8]))
+    rows = [([0.2], ["finetune", "dscnl"])]
+    monkeypatch.setitem(measure.SETS, "toy", measure.Set(toy.name, rows, ("toy", 0.2), brief))
+    measure.measure(toy.parent, "toy", ["finetune"], 0)
+    shutil.rmtree("runs")
+    for seed in 0, 2:
+        measure.measure(toy.parent, "toy", ["finetune", "dscnl"], seed)
+    assert len(in_process) == 3
+    kept = tables.Results(tmp_path / "kept/toy-small").runs
+    assert {key[0]: list(runs) for key, runs in kept.items()} == {"finetune": [0], "dscnl": [0, 2]}
 
 
 def test_a_cell_gives_mean_spread_and_the_papers_figure():
@@ -336,7 +406,8 @@ def test_the_calibration_error():
 
 @in_checkout
 def test_every_table_in_the_results_comes_from_result_files():
-    page, made = (ROOT / "docs/results.md").read_text(encoding="utf-8"), set()
+    page = "\n".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ["results", "audit"])
+    made = set()
     for folder in (ROOT / "experiments/results").iterdir():
         if any(folder.glob("*/results*.json")):
             made |= set(map(tables.markdown, tables.all_tables(tables.Results(folder))))
