@@ -2,13 +2,13 @@
 
     python -m experiments.avalanche_replay runs/blood-0.3-er --check
 
-It is the peer in speed.py. With --check it takes the run's method (er or der) and our optimiser
-and schedule, so that its test FAA compares with the run's own.
+It is the peer in speed.py, and trains with AdamW. With --check it takes the run's method (er or
+der) and its optimiser, so that its test FAA compares with the run's own.
 """
 
 import argparse
 import math
-import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -52,19 +52,20 @@ class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int, int]]):
         return image, self.targets[index], 0  # DER expects a task label
 
 
-def use_our_trainer(strategy: Any, recipe: common.Recipe, samples: int) -> None:
+def use_trainer(strategy: Any, recipe: common.Recipe, samples: int, steady: bool) -> None:
+    """A fresh optimiser and schedule for each task."""
     steps = recipe.epochs * math.ceil(samples / recipe.batch_size)
-    trainer = recipe.trainer(strategy.model, recipe.lr, steps, "model")
+    trainer = recipe.trainer(strategy.model, recipe.lr, steps, "model", steady)
     strategy.backward = lambda: None
     strategy.optimizer_step = lambda: trainer.step(strategy.loss)
 
 
-def print_faa(run: workdir.Run, model: common.ResNet18) -> None:
+def print_faa(run: workdir.Run, model: common.ResNet18, split: str) -> None:
     accuracies = []
     for task in run.tasks:
-        predicted = common.predict(model, run.images(task, name="test_images.npy")).argmax(1).cpu()
-        hits = predicted == run.load(task, "test_labels.npy")
-        accuracies.append(common.percent(hits))
+        images = run.images(task, name=f"{split}_images.npy")
+        predicted = common.predict(model, images).argmax(1).cpu()
+        accuracies.append(common.percent(predicted == run.load(task, f"{split}_labels.npy")))
     print("accuracy by task:", *(f"{value:.1f}" for value in accuracies))
     print(f"FAA: {common.mean(accuracies):.1f}")
 
@@ -73,23 +74,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--epochs", type=int, help="(the run's)")
+    parser.add_argument("--lr", type=float, help="(the run's)")
+    parser.add_argument("--schedule", choices=["falling", "steady"], default="falling")
+    parser.add_argument("--split", choices=["test", "val"], default="test")
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--check", action="store_true")
     args = parser.parse_args()
     run = look_at(args.work)
-    run.info["settings"]["epochs"] = args.epochs or run.settings["epochs"]
     torch.manual_seed(run.settings["seed"])
     recipe = run.recipe(1)
+    recipe = replace(recipe, epochs=args.epochs or recipe.epochs, lr=args.lr or recipe.lr)
+    if not args.check:
+        recipe = replace(recipe, trainer=common.Trainer)
     model = run.network(len(run.info["class_names"]))
 
     tasks = [TaskImages(run.path(task, "")) for task in run.tasks]
     benchmark = benchmark_from_datasets(train=[as_classification_dataset(task) for task in tasks])
-    sizes: list[int] = []
-    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     der = args.check and run.settings["method"] == "der"
     strategy = (partial(DER, alpha=DER_ALPHA, beta=0) if der else Replay)(
         model=model,
-        optimizer=torch.optim.AdamW(model.parameters(), recipe.lr, fused=True),
+        optimizer=torch.optim.AdamW(
+            model.parameters()
+        ),  # required, but use_trainer's takes the steps
         criterion=torch.nn.CrossEntropyLoss(),
         mem_size=run.settings["memory"],
         train_mb_size=recipe.batch_size,
@@ -97,14 +103,10 @@ def main() -> None:
         device=run.device,
         evaluator=EvaluationPlugin(loggers=[]),
     )
-    start = time.perf_counter()
     for task, experience in zip(tasks, benchmark.train_stream, strict=True):
-        if args.check:
-            use_our_trainer(strategy, recipe, len(task))
+        use_trainer(strategy, recipe, len(task), args.schedule == "steady")
         strategy.train(experience, num_workers=args.workers, persistent_workers=args.workers > 0)
-    rate = sum(sizes) / (time.perf_counter() - start)
-    print_faa(run, model)
-    print(f"images a second: {rate:.0f}")
+    print_faa(run, model, args.split)
 
 
 if __name__ == "__main__":

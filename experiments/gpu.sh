@@ -7,7 +7,7 @@
 #   first    dscnl and plus at noise 0.3 and 0.6
 #   tune     their learning rates and epochs, on the validation split
 #   table    the paper's Table 2, er and der first
-#   speed    whole commands and stage 04, beside Avalanche (needs avalanche-lib)
+#   speed    accuracy against seconds, beside Avalanche (needs avalanche-lib)
 #   memory   the GPU memory that training needs, in one epoch on generated images of PathMNIST's shape
 #   tables   what is finished so far, in runs/blood-paper/tables
 #

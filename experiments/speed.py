@@ -1,32 +1,39 @@
-"""Time the pipeline beside Avalanche's Replay, with the same network, images and batch size.
+"""Accuracy against seconds, beside Avalanche's Replay with the same network and images.
 
-    python -m experiments.speed blood 0.3 [run_all.sh's options]
+    python -m experiments.speed blood 0.3 [--out FILE.csv] [run_all.sh's options]
 
-Needs avalanche-lib. It gives the time and the FAA of whole commands, start-up included, and then
-stage 04's images a second. --stages-only gives each stage's time and memory instead.
+Needs avalanche-lib. It chooses Avalanche's workers by the clock, and its rate and schedule on the
+validation split. Then it times whole commands of both sides at several lengths, and writes a table
+and a figure. --stages-only gives the time and memory of each of our stages instead.
 """
 
 import argparse
-import math
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
+from matplotlib.figure import Figure
 
-import common
-from collection.start import look_at
-from support import PACKAGE, ROOT, devices, options, storage, workdir
+from experiments.tables import publish
+from support import PACKAGE, ROOT, figures, options, storage
 
-PEER_EPOCHS = 10
-COMMANDS = ["dscnl", "plus", "plus --epochs 4 --expert-epochs 6"]  # what follows --method
-ROUNDS = 2  # of our rates, before Avalanche's run and again after it: machines drift
+PEER = "Avalanche's Replay"
+PEER_EPOCHS = [2, 5, 10, 20, 40]
+PEER_RATES = [0.001, 0.003, 0.01]
+TUNING_EPOCHS = 10
+OUR_EPOCHS = [(1, 1), (1, 2), (2, 3), (4, 6)]  # the model's and the expert's, besides the defaults
+
+
+class Lap(NamedTuple):
+    side: str
+    options: str
+    seconds: float
+    faa: float
 
 
 def measure(*words: str | Path, program: str = sys.executable) -> tuple[float, float, str]:
@@ -52,81 +59,78 @@ def time_stages(arguments: list[str], work: Path) -> None:
     print(f"{'all five':20} {total:6.1f} s {disk:6.2f} GB on disk")
 
 
-def time_whole(arguments: list[str], work: Path) -> float:
-    return measure(ROOT / "run_all.sh", *arguments, "--work", work, program="bash")[0]
+def time_ours(arguments: list[str], work: Path, more: str) -> Lap:
+    words = [*arguments, "--method", "plus", *more.split()]
+    seconds, _, _ = measure(ROOT / "run_all.sh", *words, "--work", work, program="bash")
+    return Lap("plus", more, seconds, storage.load(work / "results.json")["faa"])
 
 
-def time_peer(work: Path, epochs: int, workers: int) -> tuple[float, float, float]:
-    """Avalanche's seconds as a whole command, its FAA, and its images a second while it trains."""
+def time_peer(work: Path, more: str) -> Lap:
+    """On the tasks that our stage 01 has cut, so its time leaves that out."""
     peer = "-W", "ignore", "-m", f"{PACKAGE}experiments.avalanche_replay"
-    seconds, _, output = measure(*peer, work, f"--epochs={epochs}", f"--workers={workers}")
-    faa, rate = (float(line.split()[-1]) for line in output.splitlines()[-2:])
-    return seconds, faa, rate
+    seconds, _, output = measure(*peer, work, *more.split())
+    lap = Lap(PEER, more, seconds, float(output.split()[-1]))
+    print(f"{PEER} {more}: FAA {lap.faa:.1f} in {seconds:.0f} s", flush=True)
+    return lap
 
 
-def our_rates(run: workdir.Run) -> tuple[float, float, float]:
-    """Images a second in stage 04's loop, in its steps alone, and in bare forward and backward."""
-    images, recipe = run.images(1), run.recipe(1)
-    labels = common.positions(run.load(1, "labels.npy"), run.classes(1)).to(run.device)
-    model = common.ResNet18(len(run.classes(1)), images.shape[3], run.settings["slim"])
-    model = model.to(run.device)
-    pool = torch.arange(len(labels), device=run.device)
-    batch = 2 * recipe.batch_size  # with its Mixup twins, as Avalanche's is with its replay half
-    recipe = replace(recipe, epochs=math.ceil(50 / recipe.epoch_steps(len(pool))))
+def tune_peer(work: Path) -> str:
+    """Its best options, but for the epochs."""
+    counts = [f"--workers {n}" for n in (0, 1, 2, 4, 8, 16) if n < (os.cpu_count() or 1)]
+    workers = min(counts, key=lambda own: time_peer(work, f"{own} --epochs 2 --split val").seconds)
+    recipes = [
+        f"--lr {lr} --schedule {schedule} {workers}"
+        for lr, schedule in itertools.product(PEER_RATES, ["falling", "steady"])
+    ]
+    trial = f"--epochs {TUNING_EPOCHS} --split val"
+    return max(recipes, key=lambda own: time_peer(work, f"{own} {trial}").faa)
 
-    start = time.perf_counter()
-    steps = import_module("04_replay_train").soft_replay(model, images, labels, pool, recipe)
-    ours = steps * batch / (time.perf_counter() - start)  # the last step waits for the GPU
 
-    rows = common.batches(pool, batch, 1)[0]
-    x, y = common.to_float(images[rows]), labels[rows]
-    trainer = recipe.trainer(model, recipe.lr, steps, "bare")
-    start = time.perf_counter()
-    for _ in range(steps):
-        trainer.step(F.cross_entropy(model(x), y))
-    step = steps * batch / (time.perf_counter() - start)
+def race(arguments: list[str], folder: Path) -> list[Lap]:
+    short = "--epochs {} --expert-epochs {} --sampler reservoir"  # votes would be a sixth of it
+    ours = [*(short.format(*epochs) for epochs in OUR_EPOCHS), ""]
+    laps = [time_ours(arguments, folder / str(n), more) for n, more in enumerate(ours)]
+    best = tune_peer(folder / "0")
+    return laps + [time_peer(folder / "0", f"--epochs {epochs} {best}") for epochs in PEER_EPOCHS]
 
-    start = time.perf_counter()
-    for _ in range(steps):
-        loss = F.cross_entropy(model(x), y)
-        loss.backward()
-        model.zero_grad()
-    loss.item()
-    return ours, step, steps * batch / (time.perf_counter() - start)
+
+def outcome(laps: list[Lap]) -> str:
+    """How soon we reach the best accuracy that the peer has at any length."""
+    goal = max((lap for lap in laps if lap.side == PEER), key=lambda lap: (lap.faa, -lap.seconds))
+    as_good = [lap.seconds for lap in laps if lap.side != PEER and lap.faa >= goal.faa]
+    text = f"{PEER} is best with {goal.faa:.1f}, in {goal.seconds:.0f} s. "
+    if not as_good:
+        return text + "plus does not reach that."
+    return text + f"plus reaches that in {min(as_good) / goal.seconds:.2f} of the time."
+
+
+def chart(laps: list[Lap]) -> Figure:
+    figure = Figure((5, 3.5), layout="tight")
+    axes = figure.add_subplot(xlabel="seconds for the whole command", ylabel="test FAA (%)")
+    for side in "plus", PEER:
+        own = [lap for lap in laps if lap.side == side]
+        axes.plot([lap.seconds for lap in own], [lap.faa for lap in own], "o-", label=side)
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.3)
+    axes.legend(frameon=False)
+    return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--stages-only", action="store_true", help="needs no Avalanche")
+    parser.add_argument("--out", type=Path, default=Path("runs/speed.csv"), help="(%(default)s)")
     args, arguments = parser.parse_known_args()
+    os.environ["PYTHON"] = sys.executable
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        os.environ["PYTHON"] = sys.executable
         if args.stages_only:
             return time_stages(arguments, Path(folder, "run"))
-        rows = {}
-        for number, command in enumerate(COMMANDS):
-            work = Path(folder, str(number))
-            words = [*arguments, "--method", *command.split()]
-            rows[command] = time_whole(words, work), storage.load(work / "results.json")["faa"]
-        print(f"a finished run_all.sh, repeated: {time_whole(words, work):.1f} s")
-
-        work = Path(folder, "0")
-        counts = [count for count in (0, 1, 2, 4, 8, 16) if count <= (os.cpu_count() or 1)]
-        trials = {workers: time_peer(work, 1, workers)[2] for workers in counts}
-        workers = max(trials, key=trials.__getitem__)
-        print("Avalanche by worker count:", {count: round(rate) for count, rate in trials.items()})
-
-        devices.tune_process()
-        run = look_at(work)
-        before = [our_rates(run) for _ in range(ROUNDS)]
-        seconds, peer_faa, peer = time_peer(work, PEER_EPOCHS, workers)
-        ours, step, bare = torch.tensor(before + [our_rates(run) for _ in range(ROUNDS)]).mean(0)
-    rows[f"Avalanche, {PEER_EPOCHS} epochs a task"] = seconds, peer_faa
-    for name, (total, faa) in rows.items():
-        print(f"{name}: {total:.1f} s, {total / seconds:.2f}x Avalanche's; FAA {faa:.1f}")
-    print(f"stage 04: {ours:.0f} images a second")
-    for name, rate in ("Avalanche", peer), ("the step alone", step), ("forward-backward", bare):
-        print(f"{name}: {rate:.0f}; stage 04 runs at {ours / rate:.2f}x that")
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        laps = race(arguments, Path(folder))
+    rows = [[lap.side, lap.options, f"{lap.seconds:.0f}", f"{lap.faa:.1f}"] for lap in laps]
+    publish(args.out, [["whole command", "options", "seconds", "test FAA"], *rows])
+    figures.save(chart(laps), args.out.with_suffix(".png"))
+    print(outcome(laps))
 
 
 if __name__ == "__main__":

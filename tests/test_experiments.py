@@ -33,7 +33,7 @@ from torch import tensor
 
 import common
 from collection.start import look_at
-from experiments import ablate_filter, ablate_plus, audit, claims, measure, overview, tables
+from experiments import ablate_filter, ablate_plus, audit, claims, measure, overview, speed, tables
 from experiments.plan import BASELINES
 from methods import baselines
 
@@ -418,3 +418,21 @@ def test_every_table_in_the_results_comes_from_result_files():
     made.add(overview.overview(sets))
     shown = [block.strip() for block in re.findall(r"(?:^\|.*\n)+", page, re.M)]
     assert len(shown) > 10 and [block for block in shown if block not in made] == []
+
+
+def test_the_race_is_to_the_peers_best_accuracy_at_any_length():
+    peers = [speed.Lap(speed.PEER, "", *lap) for lap in [(50, 80), (100, 85), (200, 83)]]
+    ours = [speed.Lap("plus", "", *lap) for lap in [(10, 84), (20, 85), (40, 90)]]
+    assert speed.outcome(ours + peers).endswith("in 100 s. plus reaches that in 0.20 of the time.")
+    assert speed.outcome(ours[:1] + peers).endswith("plus does not reach that.")
+
+
+def test_the_peer_is_tuned_on_the_validation_split(monkeypatch):
+    def time_peer(work, more):
+        assert "--split val" in more
+        faa = 90 if "--lr 0.01 --schedule steady" in more else 80
+        return speed.Lap(speed.PEER, more, 1 if "--workers 1 " in more else 2, faa)
+
+    monkeypatch.setattr(speed, "time_peer", time_peer)
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    assert speed.tune_peer(Path()) == "--lr 0.01 --schedule steady --workers 1"
