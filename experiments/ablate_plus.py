@@ -57,7 +57,6 @@ ROWS: dict[str, tuple[int, Callable[[Run], Any]]] = {
         lambda _: patch.object(plus, "first_expert", lambda _: None),
     ),
     "no head start for old classes": (4, lambda _: patch.object(plus, "HEAD_START", 0)),
-    "no Mixup": (4, lambda _: patch.object(plus, "MIXED", 0)),
     "no relabelling": (4, lambda _: patch.object(plus, "relabel", no_relabelling)),
     "no distillation": (4, lambda _: patch.object(plus, "DISTILLATION", 0)),
     "no mirroring in stage 04": (4, lambda run: patch.dict(run.info, mirrored=0)),

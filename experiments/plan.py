@@ -64,9 +64,10 @@ TABLES = {
         "What the paper preset leaves open, on the validation split",
         [0.3],
         [
-            *(f"{method} --lr {lr}" for method in ["dscnl", "plus"] for lr in SEARCHED[1:4]),
-            *(f"plus --epochs {epochs}" for epochs in [10, 25]),
-            *(f"plus --expert-epochs {epochs}" for epochs in [4, 16]),
+            *(f"dscnl --lr {lr}" for lr in SEARCHED[1:4]),
+            *(f"plus --lr {lr}" for lr in [0.001, 0.002, 0.005]),
+            *(f"plus --epochs {epochs}" for epochs in [16, 32]),
+            *(f"plus --expert-epochs {epochs}" for epochs in [8, 16]),
         ],
     ),
     "lr": Plan(

@@ -31,10 +31,17 @@ METHODS: Methods = {
         {2: "plus.filter_task", 3: PAPER, 4: "plus.train_task"},
         unused=("beta",),
         defaults={
-            "paper": {"expert_epochs": 8, "expert_lr": 1e-3},
+            "paper": {
+                "expert_epochs": 4,
+                "expert_lr": 2e-3,
+                "expert_batch_size": 64,
+                "epochs": 8,
+                "lr": 2e-3,
+            },
             "small": {"expert_epochs": 12, "expert_lr": 5e-3, "lr": 5e-3},
         },
         warm=True,
+        muon=True,
         beside="dscnl",
     ),
     "frozen": Method(

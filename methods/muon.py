@@ -1,4 +1,4 @@
-"""The optimiser of the small preset, whose slim network has few epochs in which to learn."""
+"""The optimiser of the small preset and of plus, which have few epochs in which to learn."""
 
 from collections import defaultdict
 

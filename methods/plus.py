@@ -32,7 +32,6 @@ FOLDS = 3
 
 MEMORY_SHARE = 1 / 3  # of each batch
 UNSEEN_WEIGHT = 0.3  # "a class still to come" is the least reliable of its labels
-MIXED = 1 / 2  # of the replayed images go through Mixup
 HEAD_START = 0.3  # of an old class, as a power of the images that each stored one stands for
 DISTILLATION = 0.8  # the weight of the previous model's opinion
 TEMPERATURE = 2.0  # of that opinion
@@ -240,13 +239,9 @@ def balanced_replay(
 
     trainer = recipe.trainer(model, recipe.lr, steps, "model")
     batches = torch.cat([common.batches(pool, size, steps) for pool, size in parts], dim=1)
-    mixed = int(MIXED * replayed)
     for batch in batches:
         x = common.augment(images[batch], recipe.any_orientation, recipe.mirror)
         y = targets[batch]
-        if mixed:
-            lam = replay.draw_lambda(mixed, replay.ALPHA, x.device)
-            x[-mixed:], y[-mixed:] = replay.mixup(x[-mixed:], y[-mixed:], lam)
         logits = model(x)
         loss = F.cross_entropy(logits + log_prior, y, weight)
         if opinion is not None:

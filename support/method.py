@@ -28,6 +28,7 @@ class Method:
         PAPER  # scores a task's stored images sooner than from their pixels, or gives None
     )
     warm: bool = False  # its expert starts from the previous task's
+    muon: bool = False  # it trains the standard network with Muon too, unless that is pretrained
     grows: bool = True  # its head takes the classes of an --append
     at_once: bool = False  # it makes one model from all the tasks
     beside: str = ""  # the paper's method whose figures are shown beside its own
@@ -43,7 +44,7 @@ class Kit(NamedTuple):
     for_own_images: str
     load: Callable[[str], Callable[..., Any]]
     in_place_of: Callable[..., Callable[..., None]]
-    slim_trainer: Any
+    muon_trainer: Any
     may_mirror: Callable[..., bool]
     load_weights: Callable[..., dict[str, Any]]
     weights_have_changed: Callable[..., bool]

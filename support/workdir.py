@@ -119,7 +119,9 @@ class Run(ledger.Ledger):
         epochs = self.settings[prefix + "epochs"]
         lr = self.settings[prefix + "lr"]
         batch = self.settings[prefix + "batch_size"]
-        trainer = self.kit.slim_trainer if self.settings["slim"] else Trainer
+        from_nothing = not self.settings["pretrained"]
+        muon = self.settings["slim"] or (self.method.muon and from_nothing)
+        trainer = self.kit.muon_trainer if muon else Trainer
         mirror = task <= self.info["mirrored"]
         return Recipe(epochs, lr, batch, self.settings["any_orientation"], trainer, mirror)
 

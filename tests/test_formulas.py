@@ -286,6 +286,15 @@ def test_the_paper_preset_is_what_the_paper_states():
     assert all(p.any() for name, p in network.named_parameters() if name.endswith("weight"))
 
 
+@pytest.mark.parametrize("pretrained", [None, "weights.pt"])
+def test_plus_trains_the_standard_network_with_muon_unless_it_is_pretrained(pretrained):
+    settings = options.complete(KIT.methods, "paper", {"method": "plus", "pretrained": pretrained})
+    info = {"settings": settings | {"any_orientation": True}, "mirrored": 0}
+    run = workdir.Run(argparse.Namespace(work=Path(), device="cpu"), info, KIT)
+    expected = common.Trainer if pretrained else KIT.muon_trainer
+    assert run.recipe(1).trainer is run.recipe(1, "expert_").trainer is expected
+
+
 @pytest.mark.parametrize(("stage", "prefix"), [(sieve, "expert_"), (replay, "")])
 def test_a_docstring_gives_its_stages_epochs_and_rates(stage, prefix):
     stated = re.findall(r"(\w+)  for (\d+) epochs at a [\w ]*rate of ([\d.]+),", stage.__doc__)
