@@ -62,7 +62,8 @@ def time_stages(arguments: list[str], work: Path) -> None:
 def time_ours(arguments: list[str], work: Path, more: str) -> Lap:
     words = [*arguments, "--method", "plus", *more.split()]
     seconds, _, _ = measure(ROOT / "run_all.sh", *words, "--work", work, program="bash")
-    return Lap("plus", more, seconds, storage.load(work / "results.json")["faa"])
+    faa = storage.load(work / "results.json")["faa"]
+    return Lap("plus", more, seconds, round(faa, 1))  # as the peer prints its own
 
 
 def time_peer(work: Path, more: str) -> Lap:
