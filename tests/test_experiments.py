@@ -413,8 +413,7 @@ def test_every_table_in_the_results_comes_from_result_files():
             made |= set(map(tables.markdown, tables.all_tables(tables.Results(folder))))
         for path in folder.rglob("*.csv"):
             made.add(tables.as_markdown(list(csv.reader(path.read_text("utf-8").splitlines()))))
-    order = ["blood", "cifar10n-true", "cifar10n-single", "cifar10n-worst", "retina", "breast"]
-    sets = [ROOT / f"experiments/results/{name}-small" for name in [*order, "digits"]]
+    sets = [ROOT / f"experiments/results/{name}-small" for name in measure.SETS]
     made.add(overview.overview(sets))
     shown = [block.strip() for block in re.findall(r"(?:^\|.*\n)+", page, re.M)]
     assert len(shown) > 10 and [block for block in shown if block not in made] == []
