@@ -65,7 +65,8 @@ def print_faa(run: workdir.Run, model: common.ResNet18, split: str) -> None:
     for task in run.tasks:
         images = run.images(task, name=f"{split}_images.npy")
         predicted = common.predict(model, images).argmax(1).cpu()
-        accuracies.append(common.percent(predicted == run.load(task, f"{split}_labels.npy")))
+        hits = predicted == run.load(task, f"{split}_labels.npy")
+        accuracies.append(common.percent(hits))
     print("accuracy by task:", *(f"{value:.1f}" for value in accuracies))
     print(f"FAA: {common.mean(accuracies):.1f}")
 
@@ -93,9 +94,7 @@ def main() -> None:
     der = args.check and run.settings["method"] == "der"
     strategy = (partial(DER, alpha=DER_ALPHA, beta=0) if der else Replay)(
         model=model,
-        optimizer=torch.optim.AdamW(
-            model.parameters()
-        ),  # required, but use_trainer's takes the steps
+        optimizer=torch.optim.AdamW(model.parameters()),  # never stepped: see use_trainer
         criterion=torch.nn.CrossEntropyLoss(),
         mem_size=run.settings["memory"],
         train_mb_size=recipe.batch_size,

@@ -44,8 +44,8 @@ def verdict(gains: list[float]) -> str:
 
 
 def difference(results: Results, better: str, worse: str, noise: float) -> Cell:
-    high = results.runs.get((results.name(better), noise, "test"), {})
-    low = results.runs.get((results.name(worse), noise, "test"), {})
+    high = results.by_seed(better, noise)
+    low = results.by_seed(worse, noise)
     gains = [high[seed]["faa"] - low[seed]["faa"] for seed in high if seed in low]
     papers_high = results.cell(better, noise).paper
     papers_low = results.cell(worse, noise).paper

@@ -23,18 +23,13 @@ NOISES = {
 }
 
 
-def runs_of(results: Results, row: str, noise: float) -> list[Result]:
-    """A row's test results, one a seed."""
-    return list(results.runs.get((results.name(row), noise, "test"), {}).values())
-
-
 def kept(run: Result) -> float:
     return statistics.fmean(100 * task["kept"] / task["images"] for task in run["filter"])
 
 
 def rows(results: Results) -> Iterator[list[str]]:
     for label, (noise, more) in NOISES.items():
-        runs = {column: runs_of(results, column + more, noise) for column in COLUMNS}
+        runs = {column: results.by_seed(column + more, noise).values() for column in COLUMNS}
         if ours := runs["plus"]:
             cells = [[run["faa"] for run in own] for own in runs.values()]
             cells.append(list(map(kept, ours)))

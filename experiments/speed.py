@@ -88,16 +88,18 @@ def tune_peer(work: Path) -> str:
 
 
 def race(arguments: list[str], folder: Path) -> list[Lap]:
-    short = "--epochs {} --expert-epochs {} --sampler reservoir"  # votes would be a sixth of it
+    short = "--epochs {} --expert-epochs {} --sampler reservoir"  # a reservoir takes no votes
     ours = [*(short.format(*epochs) for epochs in OUR_EPOCHS), ""]
     laps = [time_ours(arguments, folder / str(n), more) for n, more in enumerate(ours)]
-    best = tune_peer(folder / "0")
-    return laps + [time_peer(folder / "0", f"--epochs {epochs} {best}") for epochs in PEER_EPOCHS]
+    first_run = folder / "0"
+    best = tune_peer(first_run)
+    return laps + [time_peer(first_run, f"--epochs {epochs} {best}") for epochs in PEER_EPOCHS]
 
 
 def outcome(laps: list[Lap]) -> str:
     """How soon we reach the best accuracy that the peer has at any length."""
-    goal = max((lap for lap in laps if lap.side == PEER), key=lambda lap: (lap.faa, -lap.seconds))
+    peers = [lap for lap in laps if lap.side == PEER]
+    goal = max(peers, key=lambda lap: (lap.faa, -lap.seconds))
     as_good = [lap.seconds for lap in laps if lap.side != PEER and lap.faa >= goal.faa]
     text = f"{PEER} is best with {goal.faa:.1f}, in {goal.seconds:.0f} s. "
     if not as_good:

@@ -124,8 +124,11 @@ class Results:
         settings = options.complete(METHODS, self.preset, typed)
         return options.variant(METHODS, settings, [name for name in self.naming if name in typed])
 
+    def by_seed(self, row: str, noise: float, split: str = "test") -> dict[int, Result]:
+        return self.runs.get((self.name(row), noise, split), {})
+
     def values(self, row: str, noise: float, *keys: Any, split: str = "test") -> list[Any]:
-        runs = self.runs.get((self.name(row), noise, split), {}).values()
+        runs = self.by_seed(row, noise, split).values()
         return [value for run in runs if (value := at(run, *keys)) is not None]
 
     def cell(self, row: str, noise: float, measure: str = "faa", split: str = "test") -> Cell:
