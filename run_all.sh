@@ -15,14 +15,14 @@ if [[ -z ${PYTHON:-} ]]; then
     bash "$here/support/set_up.sh" # makes .venv if need be, with the torch that fits the GPU
 fi
 
+export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}
 if [[ ${1:-} == test ]]; then
-    PYTHONPATH=$here exec "$PYTHON" -m pytest "$here/tests" "${@:2}"
+    exec "$PYTHON" -m pytest "$here/tests" "${@:2}"
 fi
 for word in "${@:---help}"; do
     [[ $word == -h || $word == --help ]] && exec "$PYTHON" "$here/01_make_noisy.py" --run-all --help
 done
 
-export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}
 # A thread that waits for another soon sleeps. Spinning stalls the run if other programs are busy.
 export GOMP_SPINCOUNT=${GOMP_SPINCOUNT:-10000}
 killed="error: the system killed a stage, most likely for memory: lower --size or the batch sizes"

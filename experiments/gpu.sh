@@ -14,7 +14,7 @@
 # DATASET=path takes another set, and JOBS=4 lets four runs of a step share the card.
 set -euo pipefail
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
-export PYTHONPATH=$root PYTHON=${PYTHON:-$root/.venv/bin/python}
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHON=${PYTHON:-$root/.venv/bin/python}
 dataset=${DATASET:-blood} out=runs/$(basename -- "${DATASET:-blood}" .npz)-paper options=("${@:2}")
 
 sweep() {
