@@ -26,7 +26,7 @@ from torchvision import transforms
 import common
 from collection.start import look_at
 from methods.baselines import DER_ALPHA
-from support import workdir
+from support import devices, workdir
 
 
 class TaskImages(torch.utils.data.Dataset[tuple[Tensor, int, int]]):
@@ -81,6 +81,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--check", action="store_true")
     args = parser.parse_args()
+    devices.tune_process()  # as our stages do
     run = look_at(args.work)
     torch.manual_seed(run.settings["seed"])
     recipe = run.recipe(1)

@@ -34,7 +34,7 @@ table)
     sweep methods --methods er der
     sweep methods
     ;;
-speed) "$PYTHON" -m experiments.speed "$dataset" 0.3 --preset paper "${options[@]}" ;;
+speed) "$PYTHON" -m experiments.speed "$dataset" 0.3 --preset paper --jobs "${JOBS:-1}" "${options[@]}" ;;
 memory)
     mkdir -p runs
     [[ -f runs/generated.npz ]] || "$PYTHON" -m experiments.generate runs/generated.npz

@@ -14,17 +14,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from experiments.plan import SEARCHED
 from experiments.tables import publish
 from support import PACKAGE, ROOT, figures, options, storage
 
 PEER = "Avalanche's Replay"
 PEER_EPOCHS = [2, 5, 10, 20, 40]
-PEER_RATES = [0.001, 0.003, 0.01]
 TUNING_EPOCHS = 10
 OUR_EPOCHS = [(1, 1), (1, 2), (2, 3), (4, 6)]  # the model's and the expert's, besides the defaults
 
@@ -59,41 +60,55 @@ def time_stages(arguments: list[str], work: Path) -> None:
     print(f"{'all five':20} {total:6.1f} s {disk:6.2f} GB on disk")
 
 
+def announce(lap: Lap) -> Lap:
+    print(f"{lap.side} {lap.options}: FAA {lap.faa:.1f} in {lap.seconds:.0f} s", flush=True)
+    return lap
+
+
 def time_ours(arguments: list[str], work: Path, more: str) -> Lap:
     words = [*arguments, "--method", "plus", *more.split()]
     seconds, _, _ = measure(ROOT / "run_all.sh", *words, "--work", work, program="bash")
     faa = storage.load(work / "results.json")["faa"]
-    return Lap("plus", more, seconds, round(faa, 1))  # as the peer prints its own
+    return announce(Lap("plus", more, seconds, round(faa, 1)))  # as the peer prints its own
 
 
 def time_peer(work: Path, more: str) -> Lap:
     """On the tasks that our stage 01 has cut, so its time leaves that out."""
     peer = "-W", "ignore", "-m", f"{PACKAGE}experiments.avalanche_replay"
     seconds, _, output = measure(*peer, work, *more.split())
-    lap = Lap(PEER, more, seconds, float(output.split()[-1]))
-    print(f"{PEER} {more}: FAA {lap.faa:.1f} in {seconds:.0f} s", flush=True)
-    return lap
+    return announce(Lap(PEER, more, seconds, float(output.split()[-1])))
 
 
-def tune_peer(work: Path) -> str:
+def tune_peer(work: Path, usual_rate: float, jobs: int) -> str:
     """Its best options, but for the epochs."""
-    counts = [f"--workers {n}" for n in (0, 1, 2, 4, 8, 16) if n < (os.cpu_count() or 1)]
+    cores = os.cpu_count() or 1
+    counts = [f"--workers {n}" for n in sorted({cores // 4, cores // 2, cores - 1})]
     workers = min(counts, key=lambda own: time_peer(work, f"{own} --epochs 2 --split val").seconds)
+
+    def score(recipe: str) -> float:
+        return time_peer(work, f"{recipe} --epochs {TUNING_EPOCHS} --split val").faa
+
+    place = SEARCHED.index(usual_rate)
+    rates = SEARCHED[place - 1 : place + 2]
     recipes = [
         f"--lr {lr} --schedule {schedule} {workers}"
-        for lr, schedule in itertools.product(PEER_RATES, ["falling", "steady"])
+        for lr, schedule in itertools.product(rates, ["falling", "steady"])
     ]
-    trial = f"--epochs {TUNING_EPOCHS} --split val"
-    return max(recipes, key=lambda own: time_peer(work, f"{own} {trial}").faa)
+    with ThreadPoolExecutor(
+        jobs
+    ) as pool:  # only their accuracy counts, so they may share the cores
+        scores = list(pool.map(score, recipes))
+    return recipes[scores.index(max(scores))]
 
 
-def race(arguments: list[str], folder: Path) -> list[Lap]:
+def race(arguments: list[str], folder: Path, peer_epochs: list[int], jobs: int) -> list[Lap]:
     short = "--epochs {} --expert-epochs {} --sampler reservoir"  # a reservoir takes no votes
     ours = [*(short.format(*epochs) for epochs in OUR_EPOCHS), ""]
     laps = [time_ours(arguments, folder / str(n), more) for n, more in enumerate(ours)]
     first_run = folder / "0"
-    best = tune_peer(first_run)
-    return laps + [time_peer(first_run, f"--epochs {epochs} {best}") for epochs in PEER_EPOCHS]
+    preset = storage.load(first_run / "results.json")["settings"]["preset"]
+    best = tune_peer(first_run, options.PRESETS[preset]["lr"], jobs)
+    return laps + [time_peer(first_run, f"--epochs {epochs} {best}") for epochs in peer_epochs]
 
 
 def outcome(laps: list[Lap]) -> str:
@@ -123,13 +138,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--stages-only", action="store_true", help="needs no Avalanche")
     parser.add_argument("--out", type=Path, default=Path("runs/speed.csv"), help="(%(default)s)")
+    parser.add_argument("--peer-epochs", type=int, nargs="+", default=PEER_EPOCHS)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once in the peer's search (1)")
     args, arguments = parser.parse_known_args()
     os.environ["PYTHON"] = sys.executable
     with tempfile.TemporaryDirectory(dir=".") as folder:
         if args.stages_only:
             return time_stages(arguments, Path(folder, "run"))
         args.out.parent.mkdir(parents=True, exist_ok=True)
-        laps = race(arguments, Path(folder))
+        laps = race(arguments, Path(folder), args.peer_epochs, args.jobs)
     rows = [[lap.side, lap.options, f"{lap.seconds:.0f}", f"{lap.faa:.1f}"] for lap in laps]
     publish(args.out, [["whole command", "options", "seconds", "test FAA"], *rows])
     figures.save(chart(laps), args.out.with_suffix(".png"))

@@ -434,4 +434,4 @@ def test_the_peer_is_tuned_on_the_validation_split(monkeypatch):
 
     monkeypatch.setattr(speed, "time_peer", time_peer)
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    assert speed.tune_peer(Path()) == "--lr 0.01 --schedule steady --workers 1"
+    assert speed.tune_peer(Path(), 0.003, jobs=2) == "--lr 0.01 --schedule steady --workers 1"
