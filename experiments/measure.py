@@ -24,6 +24,8 @@ from support.errors import Refusal, one_line_errors
 KEPT = ROOT / "experiments/results"
 FIRST = 0  # the seed of what is run only once
 FORGETFUL = ["finetune", "si", "agem"]  # one seed shows that, and no rate mends it
+CANDIDATES = SEARCHED[1:]  # in nine epochs, the lowest rate learns too little
+FINALISTS = 3
 
 RIVALS = TABLES["overview"].rows
 PAIR = [f"{row} --noise-type pair" for row in RIVALS]
@@ -34,7 +36,7 @@ ABLATIONS = [row for name in ["parts", "sampler", "memory", "views"] for row in 
 class Set(NamedTuple):
     source: str  # a name that run_all.sh knows, or a file or folder in DATA
     rows: list[tuple[list[float], list[str]]]  # rates of noise, and the rows to run at each
-    search: tuple[str, float]  # the set and the noise on which the baselines' rates are chosen
+    search: tuple[str, tuple[float, ...]]  # the set and noises that choose the baselines' rates
     options: str = ""
     ablations: tuple[tuple[float, str, str], ...] = ()  # a noise, a method, and a script to run
 
@@ -48,26 +50,26 @@ SETS = {
             ([0.3], [*PAIR, *ORDERS]),
             ([0.3, 0.6], [row for row in ABLATIONS if row.startswith("dscnl")]),
         ],
-        ("blood", 0.3),
+        ("blood", (0.3, 0.6)),
         ablations=((0.6, "dscnl", "ablate_filter --rows 0 1 2"), (0.6, "plus", "ablate_plus")),
     ),
     "colon-tissue": Set(
         "colon-tissue/",
         [([0, 0.3, 0.6], [*TABLES["methods"].rows, *TABLES["stronger"].rows])],
-        ("colon-tissue", 0.3),
+        ("colon-tissue", (0.3, 0.6)),
         "--any-orientation --tasks 2,2,2,2",
     ),
     "cifar10n-true": Set(
         "cifar10n-true.npz",
         [([0], RIVALS)],
-        ("cifar10n-worst", 0),
+        ("cifar10n-worst", (0,)),
         ablations=((0, "plus", "ablate_plus"),),
     ),
-    "cifar10n-single": Set("cifar10n-single.npz", [([0], RIVALS)], ("cifar10n-worst", 0)),
-    "cifar10n-worst": Set("cifar10n-worst.npz", [([0], RIVALS)], ("cifar10n-worst", 0)),
-    "retina": Set("retina", [([0, 0.3], RIVALS)], ("retina", 0.3)),
-    "breast": Set("breast", [([0, 0.3], RIVALS)], ("breast", 0.3)),
-    "digits": Set("digits", [([0.3], RIVALS)], ("digits", 0.3)),
+    "cifar10n-single": Set("cifar10n-single.npz", [([0], RIVALS)], ("cifar10n-worst", (0,))),
+    "cifar10n-worst": Set("cifar10n-worst.npz", [([0], RIVALS)], ("cifar10n-worst", (0,))),
+    "retina": Set("retina", [([0, 0.3], RIVALS)], ("retina", (0.3,))),
+    "breast": Set("breast", [([0, 0.3], RIVALS)], ("breast", (0.3,))),
+    "digits": Set("digits", [([0.3], RIVALS)], ("digits", (0.3,))),
 }
 
 
@@ -107,20 +109,19 @@ def faa(words: list[str]) -> float:
 
 
 @cache
-def best_rate(data: Path, name: str, noise: float, method: str) -> float:
-    """From the method's default, go to a better neighbour on the validation split until none is."""
+def best_rate(data: Path, name: str, noises: tuple[float, ...], method: str) -> float:
+    """The rate with the best validation FAA over these noises. Only the best go on to the next.
 
-    def score(place: int) -> float:
-        row = f"{method} --lr {SEARCHED[place]} --split val"
-        return faa(words_for(data, name, noise, row, FIRST))
-
-    place = SEARCHED.index(options.complete(METHODS, "small", {"method": method})["lr"])
-    while True:
-        near = [own for own in [place, place - 1, place + 1] if 0 <= own < len(SEARCHED)]
-        best = max(near, key=score)  # a tie stays where it is
-        if best == place:
-            return SEARCHED[place]
-        place = best
+    The first noise tries every rate, because a baseline's score can have several peaks.
+    """
+    totals = dict.fromkeys(CANDIDATES, 0.0)
+    rates = CANDIDATES
+    for noise in noises:
+        for rate in rates:
+            row = f"{method} --lr {rate} --split val"
+            totals[rate] += faa(words_for(data, name, noise, row, FIRST))
+        rates = sorted(rates, key=lambda own: -totals[own])[:FINALISTS]
+    return rates[0]
 
 
 def ablate(words: list[str], command: str) -> None:

@@ -150,12 +150,14 @@ def faa_table(results: Results, name: str, plan: Plan, split: str) -> Table:
 
 
 def lr_table(results: Results) -> Table:
-    """A row a method, and a column a learning rate."""
-    searched = {noise for _, noise, split in results.runs if split == "val"}
-    noise = 0 if searched == {0} else DETAILED  # a set with noise of its own has none added
+    """A row for each method and noise, and a column for each learning rate."""
+    noises = sorted({noise for _, noise, split in results.runs if split == "val"})
     cells = {
-        method: [results.cell(f"{method} --lr {lr}", noise, split="val") for lr in SEARCHED]
+        f"{method}, noise {noise:g}": [
+            results.cell(f"{method} --lr {lr}", noise, split="val") for lr in SEARCHED
+        ]
         for method in BASELINES
+        for noise in noises
     }
     return Table("lr", TABLES["lr"].title, ["FAA at learning rate", *map(str, SEARCHED)], cells)
 

@@ -295,14 +295,21 @@ def test_a_claim_is_judged_on_the_seeds_that_both_rows_have(finished, tmp_path):
     assert row.startswith("| Mixup helps | 4.0 ± 1.0 | held |")
 
 
-@pytest.mark.parametrize("peak", [0.0001, 0.001, 0.01, 0.03])
-def test_the_search_climbs_to_the_best_rate_on_validation_images(peak, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("noises", "expected"), [((0.3,), 0.0003), ((0.3, 0.6), 0.01)], ids=["far peak", "high noise"]
+)
+def test_the_search_finds_the_best_rate_on_validation(noises, expected, tmp_path, monkeypatch):
+    scores = {
+        "0.3": {"0.0003": 90, "0.001": 60, "0.003": 50, "0.01": 88, "0.03": 89},
+        "0.6": {"0.0003": 30, "0.01": 60, "0.03": 58},  # the other two are out by now
+    }
+
     def faa(words):
         assert words[words.index("--split") + 1] == "val"
-        return -abs(math.log(float(words[words.index("--lr") + 1]) / peak))
+        return scores[words[1]][words[words.index("--lr") + 1]]
 
     monkeypatch.setattr(measure, "faa", faa)
-    assert measure.best_rate(tmp_path, "digits", 0.3, "er") == peak
+    assert measure.best_rate(tmp_path, "digits", noises, "er") == expected
 
 
 def test_measuring_keeps_the_results_and_goes_on_without_the_runs(
@@ -312,7 +319,7 @@ def test_measuring_keeps_the_results_and_goes_on_without_the_runs(
     monkeypatch.setattr(measure, "KEPT", tmp_path / "kept")
     brief = " ".join(map(str, [*BRIEF, "--size", 8]))
     rows = [([0.2], ["finetune", "dscnl"])]
-    monkeypatch.setitem(measure.SETS, "toy", measure.Set(toy.name, rows, ("toy", 0.2), brief))
+    monkeypatch.setitem(measure.SETS, "toy", measure.Set(toy.name, rows, ("toy", (0.2,)), brief))
     measure.measure(toy.parent, "toy", ["finetune"], 0)
     shutil.rmtree("runs")
     for seed in 0, 2:
