@@ -106,7 +106,7 @@ def confusion(shares: np.ndarray, names: list[str], split: str) -> Figure:
     if classes <= MAX_CLASSES:
         axes.set_xticks(range(classes), names, rotation=40, ha="right")
         axes.set_yticks(range(classes), names)
-        for row, column in np.argwhere(shares >= 0.5):
+        for row, column in np.argwhere(shares >= 0.5).tolist():
             colour = "white" if shares[row, column] > 50 else "black"
             axes.text(column, row, f"{shares[row, column]:.0f}", ha="center", va="center", c=colour)
     return figure

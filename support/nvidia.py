@@ -1,7 +1,7 @@
 """The machine's NVIDIA cards, and the build of torch that fits them.
 
 run_all.sh runs this file before anything is installed, so it needs only the standard library.
-`python nvidia.py cu130` prints the build to have in place of that one, which may be the same.
+`python nvidia.py cu132` prints the build to have in place of that one, which may be the same.
 """
 
 import re
@@ -35,7 +35,7 @@ class Build(NamedTuple):
         return card.driver >= self.driver and self.has_kernels_for(card)
 
 
-BUILDS = {"cu130": Build(580, 7.5, 99), "cu126": Build(525, 5.0, 9.0)}  # PyPI has the first
+BUILDS = {"cu132": Build(580, 7.5, 99), "cu126": Build(525, 5.0, 9.0)}  # PyPI has the first
 
 
 def on_the_bus() -> bool:

@@ -3,18 +3,26 @@
 set -euo pipefail
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
-on_pypi=cu130 # the build that a plain `pip install torch` gives
+on_pypi=cu132 # the build that a plain `pip install torch` gives
+
+require_python() {
+    python3 -c 'import sys; sys.version_info < (3, 14) and sys.exit(
+        "error: python3 is older than 3.14: put a newer one first on the PATH")'
+}
 
 python=$venv/bin/python
-[[ -x $python ]] || python=python3
-"$python" -c 'import sys; sys.version_info < (3, 10) and sys.exit(
-    "error: python3 is older than 3.10: put a newer one first on the PATH")'
+if [[ ! -x $python ]]; then
+    require_python
+    python=python3
+fi
 
 installed=$(cat "$venv/build" 2>/dev/null || echo $on_pypi)
 build=$("$python" -I "$root/support/nvidia.py" "$installed")
 if [[ $python != python3 && $build == "$installed" ]] && cmp -s {"$root","$venv"}/requirements.txt; then
     exit
 fi
+
+require_python # before the old .venv is lost
 
 # Always from nothing: two builds of torch would overwrite each other's cuDNN.
 echo "Setting up $venv: a few minutes, once"

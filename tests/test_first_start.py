@@ -62,7 +62,7 @@ def machine(monkeypatch, tmp_path):
     [
         ([smi("A100", "535.104.05", "8.0")], "whl/cu126"),
         ([smi("V100", "580.65", "7.0"), 1, "CUDA error: no kernel image\nmore"], "whl/cu126"),
-        ([smi("RTX 4090", "580.65", "8.9"), 0, None, None], "whl/cu130"),
+        ([smi("RTX 4090", "580.65", "8.9"), 0, None, None], "whl/cu132"),
         ([smi("GRID A100-4C", "535.1", "[N/A]")], "whl/cu126"),
         ([smi("RTX 5090", "570.86", "12.0")], "driver to 580"),
         ([smi("T4", "470.82", None)], "driver to 525"),
@@ -144,3 +144,20 @@ def test_the_venv_gets_the_build_that_fits_and_is_made_anew_for_another(tmp_path
         assert set_up(answer) == []
     assert set_up(smi("RTX 5090", "580.65", "12.0")) == ["venv --clear", "--requirement"]
     assert set_up(smi("A100", "550.54", "8.0")) == older
+
+
+@pytest.mark.parametrize("has_venv", [False, True])
+def test_an_old_python_is_refused_before_the_venv_is_touched(tmp_path, has_venv):
+    shutil.copytree(ROOT / "support", tmp_path / "support")
+    (tmp_path / "requirements.txt").write_text("torch\n")
+    pretend = "import sys; sys.version_info = (3, 13); "
+    old = f"""[ "$1" = -c ] && exec '{sys.executable}' -c "{pretend}$2"; echo "$*" >>ran"""
+    script(tmp_path / "bin/python3", old)
+    if has_venv:
+        (tmp_path / ".venv").mkdir()
+        script(tmp_path / ".venv/bin/python", "echo cu132")
+    path = {"PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin"}
+    command = ["bash", "support/set_up.sh"]
+    ended = subprocess.run(command, cwd=tmp_path, env=path, capture_output=True, text=True)
+    assert ended.returncode and not (tmp_path / "ran").exists()
+    assert ended.stderr == "error: python3 is older than 3.14: put a newer one first on the PATH\n"
