@@ -46,12 +46,15 @@ SETS = {
         "blood",
         [
             (RATES, TABLES["methods"].rows),
-            ([0, 0.3, 0.6], [*RIVALS, "joint"]),
+            ([0, 0.3, 0.6], RIVALS),
             ([0.3], [*PAIR, *ORDERS]),
             ([0.3, 0.6], [row for row in ABLATIONS if row.startswith("dscnl")]),
         ],
         ("blood", (0.3, 0.6)),
-        ablations=((0.6, "dscnl", "ablate_filter --rows 0 1 2"), (0.6, "plus", "ablate_plus")),
+        ablations=(
+            (0.6, "dscnl", "ablate_filter --rows 0 1 2"),
+            (0.6, "plus", "ablate_plus --rows 2 5"),
+        ),
     ),
     "colon-tissue": Set(
         "colon-tissue/",
@@ -63,13 +66,18 @@ SETS = {
         "cifar10n-true.npz",
         [([0], RIVALS)],
         ("cifar10n-worst", (0,)),
-        ablations=((0, "plus", "ablate_plus"),),
+        ablations=((0, "plus", "ablate_plus --rows 3 4 6"),),
     ),
     "cifar10n-single": Set("cifar10n-single.npz", [([0], RIVALS)], ("cifar10n-worst", (0,))),
     "cifar10n-worst": Set("cifar10n-worst.npz", [([0], RIVALS)], ("cifar10n-worst", (0,))),
     "retina": Set("retina", [([0, 0.3], RIVALS)], ("retina", (0.3,))),
     "breast": Set("breast", [([0, 0.3], RIVALS)], ("breast", (0.3,))),
-    "digits": Set("digits", [([0.3], RIVALS)], ("digits", (0.3,))),
+    "digits": Set(
+        "digits",
+        [([0.3], RIVALS)],
+        ("digits", (0.3,)),
+        ablations=((0.3, "dscnl", "ablate_filter --rows 0 3"),),
+    ),
 }
 
 
@@ -124,6 +132,14 @@ def best_rate(data: Path, name: str, noises: tuple[float, ...], method: str) -> 
     return rates[0]
 
 
+def forget_other_rates(name: str, method: str, rate: float) -> None:
+    """Test results at a rate that an earlier search chose would split the method's row."""
+    for path in KEPT.glob(f"{name}-small/*/{report.RESULTS['test']}"):
+        settings = storage.load(path)["settings"]
+        if settings["method"] == method and settings["lr"] != rate:
+            path.unlink()
+
+
 def ablate(words: list[str], command: str) -> None:
     work = sweep.arguments_of(words).work
     if any(kept_folder(work).glob("*.csv")):
@@ -143,7 +159,9 @@ def measure(data: Path, name: str, methods: list[str], seed: int) -> None:
         if method not in methods or (method in FORGETFUL and seed != FIRST):
             continue
         if method in BASELINES and method not in FORGETFUL:
-            row += f" --lr {best_rate(data, *SETS[name].search, method)}"
+            rate = best_rate(data, *SETS[name].search, method)
+            forget_other_rates(name, method, rate)
+            row += f" --lr {rate}"
         faa(words_for(data, name, noise, row, seed))
     for noise, method, command in SETS[name].ablations:
         if method in methods and seed == FIRST:

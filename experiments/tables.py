@@ -101,6 +101,7 @@ class Results:
         self.shared = {name: first[name] for name in same}
         self.naming = [n for n in options.SETTINGS if n not in ["method", "preset", "seed", *same]]
         self.tuned = tuned_rates(found)
+        self.validated = sorted({r["noise"] for r in found if r["split"] == "val"})  # noise rates
         self.runs: Runs = defaultdict(dict)
         places: dict[tuple[Any, ...], Path] = {}
         for path, r in files.items():
@@ -119,9 +120,12 @@ class Results:
         return options.variant(METHODS, result["settings"], names)
 
     def name(self, row: str) -> str:
-        """A row of the plan, less what is the default anyway."""
+        """A row of the plan, less what is the default anyway, or what all the runs share."""
         typed = options.parse(METHODS, 1, None, ["-", "0", "--method", *row.split()]).typed
         settings = options.complete(METHODS, self.preset, typed)
+        departs = [name for name in self.shared if settings.get(name) != self.shared[name]]
+        if any(name in typed for name in departs):
+            return row  # no run has that setting, so none goes by this name
         return options.variant(METHODS, settings, [name for name in self.naming if name in typed])
 
     def by_seed(self, row: str, noise: float, split: str = "test") -> dict[int, Result]:
@@ -151,13 +155,12 @@ def faa_table(results: Results, name: str, plan: Plan, split: str) -> Table:
 
 def lr_table(results: Results) -> Table:
     """A row for each method and noise, and a column for each learning rate."""
-    noises = sorted({noise for _, noise, split in results.runs if split == "val"})
     cells = {
         f"{method}, noise {noise:g}": [
             results.cell(f"{method} --lr {lr}", noise, split="val") for lr in SEARCHED
         ]
         for method in BASELINES
-        for noise in noises
+        for noise in results.validated
     }
     return Table("lr", TABLES["lr"].title, ["FAA at learning rate", *map(str, SEARCHED)], cells)
 
@@ -171,6 +174,7 @@ def faa_tables(results: Results) -> Iterator[Table]:
         if name == "methods":
             rates = sorted({*rates, *(noise for _, noise, _ in results.runs if noise)})
         if name == "lr":
+            rates = results.validated
             yield lr_table(results)
         else:
             yield faa_table(results, name, plan._replace(rates=rates), split)

@@ -274,6 +274,25 @@ def test_a_baseline_at_one_rate_fills_its_row_and_at_two_rates_has_two(finished,
         assert line in page
 
 
+def test_a_row_that_was_not_run_does_not_borrow_the_default_rows_figure(finished, tmp_path):
+    write_results(tmp_path, finished["dscnl"], [({"epochs": 7}, 70)])
+    found = tables.Results(tmp_path)
+    assert found.cell("dscnl", 0.3).values == found.cell("dscnl --epochs 7", 0.3).values == [70]
+    for row in "dscnl --epochs 16", "dscnl --class-order 3,2,1,0":
+        assert found.cell(row, 0.3).values == []
+
+
+def test_a_new_choice_of_rate_replaces_the_old_ones_test_results(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "KEPT", tmp_path)
+    (folder := tmp_path / "toy-small").mkdir()
+    rates = [("er", 0.01), ("er", 0.03), ("der", 0.01)]
+    write_results(folder, finished["dscnl"], [({"method": m, "lr": lr}, 70) for m, lr in rates])
+    (folder / "0/results_val.json").touch()
+    measure.forget_other_rates("toy", "er", 0.03)
+    left = sorted(str(path.relative_to(folder)) for path in folder.glob("*/*"))
+    assert left == ["0/results_val.json", "1/results.json", "2/results.json"]
+
+
 @pytest.mark.parametrize(
     ("gains", "expected"),
     [  # with three seeds and a spread of 1, the interval reaches 4.303 / sqrt(3) = 2.48
