@@ -8,6 +8,7 @@ der) and its optimiser, so that its test FAA compares with the run's own.
 
 import argparse
 import math
+import multiprocessing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -82,6 +83,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true")
     args = parser.parse_args()
     devices.tune_process()  # as our stages do
+    multiprocessing.set_start_method("fork")  # or each task's workers would import torch anew
     run = look_at(args.work)
     torch.manual_seed(run.settings["seed"])
     recipe = run.recipe(1)
