@@ -10,6 +10,7 @@ and a figure. --stages-only gives the time and memory of each of our stages inst
 import argparse
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 from matplotlib.figure import Figure
 
@@ -26,7 +28,6 @@ from support import PACKAGE, ROOT, figures, options, storage
 
 PEER = "Avalanche's Replay"
 PEER_EPOCHS = [2, 5, 10, 20, 40]
-TUNING_EPOCHS = 10
 OUR_EPOCHS = [(1, 1), (1, 2), (2, 3), (4, 6)]  # the model's and the expert's, besides the defaults
 
 
@@ -79,14 +80,14 @@ def time_peer(work: Path, more: str) -> Lap:
     return announce(Lap(PEER, more, seconds, float(output.split()[-1])))
 
 
-def tune_peer(work: Path, usual_rate: float, jobs: int) -> str:
-    """Its best options, but for the epochs."""
+def tune_peer(work: Path, usual_rate: float, epochs: int, jobs: int) -> str:
+    """Its best options for a run of this length."""
     cores = os.cpu_count() or 1
     counts = [f"--workers {n}" for n in sorted({cores // 4, cores // 2, cores - 1})]
     workers = min(counts, key=lambda own: time_peer(work, f"{own} --epochs 2 --split val").seconds)
 
     def score(recipe: str) -> float:
-        return time_peer(work, f"{recipe} --epochs {TUNING_EPOCHS} --split val").faa
+        return time_peer(work, f"{recipe} --epochs {epochs} --split val").faa
 
     place = SEARCHED.index(usual_rate)
     rates = SEARCHED[place - 1 : place + 2]
@@ -94,9 +95,9 @@ def tune_peer(work: Path, usual_rate: float, jobs: int) -> str:
         f"--lr {lr} --schedule {schedule} {workers}"
         for lr, schedule in itertools.product(rates, ["falling", "steady"])
     ]
-    with ThreadPoolExecutor(
-        jobs
-    ) as pool:  # only their accuracy counts, so they may share the cores
+    # Only their accuracy counts, so they may divide the cores among them.
+    threads = {"OMP_NUM_THREADS": str(max(1, cores // jobs))}
+    with patch.dict(os.environ, threads), ThreadPoolExecutor(jobs) as pool:
         scores = list(pool.map(score, recipes))
     return recipes[scores.index(max(scores))]
 
@@ -107,7 +108,8 @@ def race(arguments: list[str], folder: Path, peer_epochs: list[int], jobs: int) 
     laps = [time_ours(arguments, folder / str(n), more) for n, more in enumerate(ours)]
     first_run = folder / "0"
     preset = storage.load(first_run / "results.json")["settings"]["preset"]
-    best = tune_peer(first_run, options.PRESETS[preset]["lr"], jobs)
+    middle_length = statistics.median_low(peer_epochs)
+    best = tune_peer(first_run, options.PRESETS[preset]["lr"], middle_length, jobs)
     return laps + [time_peer(first_run, f"--epochs {epochs} {best}") for epochs in peer_epochs]
 
 

@@ -460,4 +460,5 @@ def test_the_peer_is_tuned_on_the_validation_split(monkeypatch):
 
     monkeypatch.setattr(speed, "time_peer", time_peer)
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    assert speed.tune_peer(Path(), 0.003, jobs=2) == "--lr 0.01 --schedule steady --workers 1"
+    best = speed.tune_peer(Path(), 0.003, epochs=10, jobs=2)
+    assert best == "--lr 0.01 --schedule steady --workers 1"
