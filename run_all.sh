@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The whole pipeline: about two minutes on two CPU cores for blood, and one for digits.
+# The whole pipeline: two to five minutes on two CPU cores for blood, and one or two for digits.
 #
 #   bash run_all.sh blood 0.3 [options]    # --help lists the options
 #   bash run_all.sh digits 0.3             # needs no download

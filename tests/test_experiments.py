@@ -445,6 +445,13 @@ def test_every_table_in_the_results_comes_from_result_files():
     assert len(shown) > 10 and [block for block in shown if block not in made] == []
 
 
+@pytest.mark.parametrize("name", ["blood", "colon-tissue"])
+def test_the_speed_page_shows_the_measured_laps(name):
+    lines = (ROOT / f"experiments/results/speed/{name}.csv").read_text("utf-8").splitlines()
+    rows = [[cell.removeprefix("'") for cell in row] for row in csv.reader(lines)]
+    assert tables.as_markdown(rows) in (ROOT / "docs/speed.md").read_text("utf-8")
+
+
 def test_the_race_is_to_the_peers_best_accuracy_at_any_length():
     peers = [speed.Lap(speed.PEER, "", *lap) for lap in [(50, 80), (100, 85), (200, 83)]]
     ours = [speed.Lap("plus", "", *lap) for lap in [(10, 84), (20, 85), (40, 90)]]
