@@ -33,7 +33,9 @@ CLAIMS = {  # the row that is said to be better, and the other
 
 def verdict(gains: list[float]) -> str:
     """By Student's t."""
-    if len(gains) < 2:
+    if not gains:
+        return "not run"
+    if len(gains) == 1:
         return "needs more seeds"
     standard_error = statistics.stdev(gains) / math.sqrt(len(gains))
     reach = stats.t.ppf(0.975, len(gains) - 1) * standard_error

@@ -132,7 +132,7 @@ def chart(laps: list[Lap]) -> Figure:
         axes.plot([lap.seconds for lap in own], [lap.faa for lap in own], "o-", label=side)
     axes.set_xlim(left=0)
     axes.grid(alpha=0.3)
-    axes.legend(frameon=False)
+    axes.legend(loc="lower right")
     return figure
 
 

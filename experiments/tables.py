@@ -171,8 +171,8 @@ def faa_tables(results: Results) -> Iterator[Table]:
     for name, plan in TABLES.items():
         split = "val" if name in ON_VALIDATION else "test"
         rates = plan.rates
-        if name == "methods":
-            rates = sorted({*rates, *(noise for _, noise, _ in results.runs if noise)})
+        if name in ["methods", "stronger"]:
+            rates = sorted({*rates, *(noise for _, noise, _ in results.runs)})
         if name == "lr":
             rates = results.validated
             yield lr_table(results)

@@ -300,6 +300,7 @@ def test_a_new_choice_of_rate_replaces_the_old_ones_test_results(finished, tmp_p
         ([1.4, 2.4, 3.4], "too small to tell"),
         ([-1.5, -2.5, -3.5], "did not hold"),
         ([9], "needs more seeds"),
+        ([], "not run"),
     ],
 )
 def test_a_claims_verdict(gains, expected):
@@ -416,12 +417,14 @@ def test_retraining_plus_with_no_ablation_gives_the_same_model(mirrored, tmp_pat
     assert ablate_plus.measure(mirrored, 2, nullcontext) == files(mirrored)["task2/model.pt"]
 
 
-def test_each_ablation_of_the_filter_gives_another_selection(mirrored):
-    run = look_at(mirrored)
+def test_each_ablation_of_the_filter_gives_another_selection(tmp_path):
+    # The toy set has too few outsiders for the mixture's weights to matter.
+    stage(1, "digits", 0.3, *QUICK, "--expert-epochs", 3, "--work", tmp_path)
+    run = look_at(tmp_path)
     scores = []
     for change in ablate_filter.ROWS.values():
         with change():
-            scores.append([ablate_filter.measure(run, task) for task in run.tasks])
+            scores.append([ablate_filter.measure(run, task) for task in (1, 2)])
     assert scores[0] not in scores[1:]
 
 
@@ -440,7 +443,7 @@ def test_every_table_in_the_results_comes_from_result_files():
         for path in folder.rglob("*.csv"):
             made.add(tables.as_markdown(list(csv.reader(path.read_text("utf-8").splitlines()))))
     sets = [ROOT / f"experiments/results/{name}-small" for name in measure.SETS]
-    made.add(overview.overview(sets))
+    made |= {overview.overview(sets), claims.claims(sets[0])}
     shown = [block.strip() for block in re.findall(r"(?:^\|.*\n)+", page, re.M)]
     assert len(shown) > 10 and [block for block in shown if block not in made] == []
 
