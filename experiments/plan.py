@@ -7,13 +7,14 @@ from methods import METHODS
 BASELINES = [name for name, method in METHODS.items() if 2 not in method.stages]
 RATES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
 SEARCHED = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03]
-ON_VALIDATION = ["tuning", "lr"]  # the tables that choose settings
 
 
 class Plan(NamedTuple):
     title: str
     rates: list[float]  # of noise
     rows: list[str]  # each is what follows --method
+    split: str = "test"  # "val" for a table that chooses settings
+    shows_any_rate: bool = False  # besides its own, whichever noise was run
 
 
 TABLES = {
@@ -21,13 +22,19 @@ TABLES = {
         "The paper's comparison (Tables 2 and 4)",
         RATES,
         ["finetune", "si", "er", "der", "agem", "dscnl", "plus"],
+        shows_any_rate=True,
     ),
     "overview": Plan(
         "Ours beside tuned replay",
         [0, 0.3],
         ["er", "derpp", "er-ace", "dscnl", "plus"],
     ),
-    "stronger": Plan("Baselines that the paper left out", RATES, ["derpp", "er-ace", "joint"]),
+    "stronger": Plan(
+        "Baselines that the paper left out",
+        RATES,
+        ["derpp", "er-ace", "joint"],
+        shows_any_rate=True,
+    ),
     "frozen": Plan("On a frozen, pretrained network", [0.3, 0.6], ["frozen"]),
     "clean": Plan("With no noise", [0], ["joint", "dscnl", "plus"]),
     "sampler": Plan(
@@ -69,10 +76,12 @@ TABLES = {
             *(f"plus --epochs {epochs}" for epochs in [16, 32]),
             *(f"plus --expert-epochs {epochs}" for epochs in [8, 16]),
         ],
+        split="val",
     ),
     "lr": Plan(
         "The baselines' learning rates, on the validation split",
         [0.3],
         [f"{method} --lr {lr}" for method in BASELINES for lr in SEARCHED],
+        split="val",
     ),
 }

@@ -15,10 +15,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
 from matplotlib.figure import Figure
 
@@ -38,10 +38,12 @@ class Lap(NamedTuple):
     faa: float
 
 
-def measure(*words: str | Path, program: str = sys.executable) -> tuple[float, float, str]:
+def measure(
+    *words: str | Path, program: str = sys.executable, env: Mapping[str, str] = os.environ
+) -> tuple[float, float, str]:
     """Run a program. Returns the seconds, the peak resident memory in GB, and what it printed."""
     start = time.perf_counter()
-    with subprocess.Popen([program, *words], stdout=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen([program, *words], stdout=subprocess.PIPE, text=True, env=env) as child:
         assert child.stdout is not None
         output = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
@@ -73,10 +75,10 @@ def time_ours(arguments: list[str], work: Path, more: str) -> Lap:
     return announce(Lap("plus", more, seconds, round(faa, 1)))  # as the peer prints its own
 
 
-def time_peer(work: Path, more: str) -> Lap:
+def time_peer(work: Path, more: str, env: Mapping[str, str] = os.environ) -> Lap:
     """On the tasks that our stage 01 has cut, so its time leaves that out."""
     peer = "-W", "ignore", "-m", f"{PACKAGE}experiments.avalanche_replay"
-    seconds, _, output = measure(*peer, work, *more.split())
+    seconds, _, output = measure(*peer, work, *more.split(), env=env)
     return announce(Lap(PEER, more, seconds, float(output.split()[-1])))
 
 
@@ -87,7 +89,9 @@ def tune_peer(work: Path, usual_rate: float, epochs: int, jobs: int) -> str:
     workers = min(counts, key=lambda own: time_peer(work, f"{own} --epochs 2 --split val").seconds)
 
     def score(recipe: str) -> float:
-        return time_peer(work, f"{recipe} --epochs {epochs} --split val").faa
+        # Only their accuracy counts, so the runs may divide the cores among them.
+        env = os.environ | {"OMP_NUM_THREADS": str(max(1, cores // jobs))}
+        return time_peer(work, f"{recipe} --epochs {epochs} --split val", env).faa
 
     place = SEARCHED.index(usual_rate)
     rates = SEARCHED[place - 1 : place + 2]
@@ -95,9 +99,7 @@ def tune_peer(work: Path, usual_rate: float, epochs: int, jobs: int) -> str:
         f"--lr {lr} --schedule {schedule} {workers}"
         for lr, schedule in itertools.product(rates, ["falling", "steady"])
     ]
-    # Only their accuracy counts, so they may divide the cores among them.
-    threads = {"OMP_NUM_THREADS": str(max(1, cores // jobs))}
-    with patch.dict(os.environ, threads), ThreadPoolExecutor(jobs) as pool:
+    with ThreadPoolExecutor(jobs) as pool:
         scores = list(pool.map(score, recipes))
     return recipes[scores.index(max(scores))]
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from collection.start import look_at
-from experiments.plan import ON_VALIDATION, TABLES
+from experiments.plan import TABLES
 from methods import METHODS
 from support import ROOT, ledger, lock, options, report, sources, storage, workdir
 from support.errors import Refusal, one_line_errors
@@ -137,7 +137,7 @@ def plan(sweep: argparse.Namespace, more: list[str]) -> list[list[str]]:
     rows = [row.split() for row in rows_for(sweep.table, sweep.methods)]
     for setting, *values in sweep.vary:
         rows = [[*row, options.flag(setting), value] for row in rows for value in values]
-    if sweep.table in ON_VALIDATION:
+    if TABLES[sweep.table].split == "val":
         more = [*more, "--split", "val"]
     runs = []
     for seed, rate, row in itertools.product(sweep.seeds, rates, rows):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from experiments.plan import BASELINES, ON_VALIDATION, RATES, SEARCHED, TABLES, Plan
+from experiments.plan import BASELINES, RATES, SEARCHED, TABLES, Plan
 from methods import METHODS
 from support import figures, options, storage
 from support.errors import Refusal, one_line_errors
@@ -146,9 +146,9 @@ class Results:
         return PAPER["details"].get(f"{self.dataset['name']} {name}")
 
 
-def faa_table(results: Results, name: str, plan: Plan, split: str) -> Table:
+def faa_table(results: Results, name: str, plan: Plan) -> Table:
     cells = {
-        row: [results.cell(row, rate, split=split) for rate in plan.rates] for row in plan.rows
+        row: [results.cell(row, rate, split=plan.split) for rate in plan.rates] for row in plan.rows
     }
     return Table(name, plan.title, ["FAA at noise", *map(str, plan.rates)], cells)
 
@@ -169,21 +169,20 @@ def faa_tables(results: Results) -> Iterator[Table]:
     """The named tables, and for each split one of the runs that are in none of them."""
     left = set(results.runs)
     for name, plan in TABLES.items():
-        split = "val" if name in ON_VALIDATION else "test"
         rates = plan.rates
-        if name in ["methods", "stronger"]:
+        if plan.shows_any_rate:
             rates = sorted({*rates, *(noise for _, noise, _ in results.runs)})
         if name == "lr":
             rates = results.validated
             yield lr_table(results)
         else:
-            yield faa_table(results, name, plan._replace(rates=rates), split)
-        left -= {(results.name(row), rate, split) for row in plan.rows for rate in rates}
+            yield faa_table(results, name, plan._replace(rates=rates))
+        left -= {(results.name(row), rate, plan.split) for row in plan.rows for rate in rates}
 
     for split, name, title in OTHERS:
         rows = sorted({row for row, _, own in left if own == split})
         rates = sorted({noise for _, noise, own in left if own == split})
-        yield faa_table(results, name, Plan(title, rates, rows), split)
+        yield faa_table(results, name, Plan(title, rates, rows, split))
 
 
 def filter_table(results: Results) -> Table:

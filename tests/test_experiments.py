@@ -463,8 +463,10 @@ def test_the_race_is_to_the_peers_best_accuracy_at_any_length():
 
 
 def test_the_peer_is_tuned_on_the_validation_split(monkeypatch):
-    def time_peer(work, more):
+    def time_peer(work, more, env=None):
         assert "--split val" in more
+        if "--lr" in more:
+            assert env["OMP_NUM_THREADS"] == "2"  # four cores, two jobs
         faa = 90 if "--lr 0.01 --schedule steady" in more else 80
         return speed.Lap(speed.PEER, more, 1 if "--workers 1 " in more else 2, faa)
 
