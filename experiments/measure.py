@@ -23,7 +23,7 @@ from support.errors import Refusal, one_line_errors
 
 KEPT = ROOT / "experiments/results"
 FIRST = 0  # the seed of what is run only once
-FORGETFUL = ["finetune", "si", "agem"]  # one seed shows that, and no rate mends it
+FORGETFUL = ["finetune", "si", "agem"]  # run with one seed, at the default rate
 CANDIDATES = SEARCHED[1:]  # in nine epochs, the lowest rate learns too little
 FINALISTS = 3
 
