@@ -23,7 +23,8 @@ from support.errors import Refusal, one_line_errors
 
 KEPT = ROOT / "experiments/results"
 FIRST = 0  # the seed of what is run only once
-FORGETFUL = ["finetune", "si", "agem"]  # run with one seed, at the default rate
+FORGETFUL = ["finetune", "si", "agem"]  # they forget so much that one seed is enough
+TUNED = [name for name in BASELINES if name not in ["finetune", "si"]]  # those two keep no images
 CANDIDATES = SEARCHED[1:]  # in nine epochs, the lowest rate learns too little
 FINALISTS = 3
 
@@ -151,7 +152,7 @@ def measure(data: Path, name: str, methods: list[str], seed: int) -> None:
         method = row.split()[0]
         if method not in methods or (method in FORGETFUL and seed != FIRST):
             continue
-        if method in BASELINES and method not in FORGETFUL:
+        if method in TUNED:
             rate = best_rate(data, *SETS[name].search, method)
             forget_other_rates(name, method, rate)
             row += f" --lr {rate}"
