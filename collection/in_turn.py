@@ -3,6 +3,7 @@
 python collection/in_turn.py "01_make_noisy.py 02_filter.py" blood 0.3 [options]
 """
 
+import atexit
 import gc
 import runpy
 import sys
@@ -18,6 +19,7 @@ def main() -> None:
     args = options.parse(METHODS, 1, None, words)
     sys.path[0] = str(ROOT)  # as for a stage
     gc.set_threshold(100_000)  # loading torch makes many objects, and hardly any garbage
+    atexit.register(gc.unfreeze)  # triton prints what is still frozen at the end as a leak
     with one_line_errors(1), lock.hold(args.work, create=args.may_create):
         lock.shared.add(args.work)
         for script in scripts:

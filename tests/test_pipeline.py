@@ -53,7 +53,10 @@ def test_run_all_killed_and_repeated_gives_the_same_files(toy, tmp_path, drawing
         os.killpg(first.pid, signal.SIGKILL)
     with (work / ".lock").open() as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # until the stage has died
-    output = subprocess.check_output(command, env=ENVIRONMENT, cwd=tmp_path, text=True)
+    second = subprocess.run(command, env=ENVIRONMENT, cwd=tmp_path, text=True, capture_output=True)
+    assert second.returncode == 0, second.stderr
+    assert "leaked" not in second.stderr  # triton's complaint about frozen objects
+    output = second.stdout
     assert "task 1: already done" in output
     assert files(work) == files(tmp_path / "unbroken")
     assert [Image.open(path).format for path in work.glob("*.png")] == ["PNG"] * 5
