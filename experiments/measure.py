@@ -23,8 +23,9 @@ from support.errors import Refusal, one_line_errors
 
 KEPT = ROOT / "experiments/results"
 FIRST = 0  # the seed of what is run only once
-FORGETFUL = ["finetune", "si", "agem"]  # they forget so much that one seed is enough
-TUNED = [name for name in BASELINES if name not in ["finetune", "si"]]  # those two keep no images
+NO_MEMORY = ["finetune", "si"]  # they keep only the last task, so their rates are not searched
+FORGETFUL = [*NO_MEMORY, "agem"]  # run with one seed
+TUNED = [name for name in BASELINES if name not in NO_MEMORY]
 CANDIDATES = SEARCHED[1:]  # in nine epochs, the lowest rate learns too little
 FINALISTS = 3
 

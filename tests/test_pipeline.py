@@ -56,8 +56,7 @@ def test_run_all_killed_and_repeated_gives_the_same_files(toy, tmp_path, drawing
     second = subprocess.run(command, env=ENVIRONMENT, cwd=tmp_path, text=True, capture_output=True)
     assert second.returncode == 0, second.stderr
     assert "leaked" not in second.stderr  # triton's complaint about frozen objects
-    output = second.stdout
-    assert "task 1: already done" in output
+    assert "task 1: already done" in second.stdout
     assert files(work) == files(tmp_path / "unbroken")
     assert [Image.open(path).format for path in work.glob("*.png")] == ["PNG"] * 5
 
